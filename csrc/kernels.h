@@ -1,0 +1,116 @@
+// The table of kernels. csrc/kernels/ is compiled once for each instruction set, and every copy
+// gives the same bits: vector lanes hold separate outputs, or fixed positions of a 16-lane sum.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace logprobe {
+
+constexpr int kPanel = 64;        // Output channels that lie side by side in a packed matrix.
+constexpr int kBlockTokens = 32;  // Positions in a cache block.
+constexpr int kKeySpan = 256;     // Keys between two rescalings of the running softmax.
+constexpr int kSegment = 512;     // Vocabulary entries in one partial sum.
+constexpr int kLanes = 16;        // Every sum across lanes has this width, whatever the CPU's.
+
+// How the inputs of dot products are stored.
+enum class Format { float32, bfloat16 };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, tanh };
+
+// Rows of activations, as `Kernels::prepare` left them, times one panel of weights.
+struct Product {
+  Format format;
+  const std::byte* operand;
+  size_t operand_stride;  // In elements.
+  int rows;
+  const std::byte* panel;
+  int depth;    // Even.
+  float* sums;  // [rows][kPanel]
+  bool resume;  // Continue the chains that `sums` holds.
+};
+
+// What happens to a panel's sums on their way to the output.
+struct Epilogue {
+  const float* sums;
+  int rows;
+  int columns;
+  const float* bias;     // Null for none.
+  const float* up_bias;  // Of a gated panel's second half.
+  Activation activation;
+  bool gated;  // The panel's first half is activated, then multiplied by its second half.
+  bool accumulate;
+  float* out;
+  size_t out_stride;
+};
+
+// Where one key-value head of one layer lies in each block of a sequence.
+struct HeadCache {
+  Format format;
+  std::byte* base;
+  size_t block_bytes;
+  size_t values_offset;
+  const int* blocks;
+  int head_size;
+};
+
+// Consecutive tokens of one sequence, with the query heads that share a key-value head.
+struct Queries {
+  const float* in;
+  size_t in_stride;
+  float* out;
+  size_t out_stride;
+  int tokens;
+  int heads;
+  int position;  // Of the first token.
+  int length;    // If not 0, every token sees this many keys instead of those up to itself.
+  int window;    // 0 for none.
+  float scale;
+  float soft_cap;  // 0 for none.
+  float* scratch;  // attention_scratch() floats.
+};
+
+struct Kernels {
+  const char* name;
+  // Bytes in a prepared bfloat16 element: 2 with bfloat16 instructions, else 4, already widened.
+  size_t bfloat16_operand_bytes;
+
+  // Rounds `count` activations and pads them with zeros to a multiple of kLanes.
+  void (*prepare)(Format, const float* in, int count, std::byte* out);
+  void (*multiply)(const Product&);
+  void (*finish)(const Epilogue&);
+
+  void (*normalize)(const float* in, float* out, int count, const float* weight, const float* bias,
+                    float epsilon, bool centered);
+  // `angles` holds `pairs` cosines, then as many sines.
+  void (*rotate)(float* head, const float* angles, int pairs);
+  void (*add_scaled)(const float* in, float scale, float* out, int count);
+
+  void (*store)(const HeadCache&, int position, const float* key, const float* value);
+  void (*attend)(const HeadCache&, const Queries&);
+
+  void (*soft_cap)(float* values, int count, float cap);
+  void (*divide)(const float* in, float divisor, float* out, int count);
+  // Sets the values below `floor` to minus infinity.
+  void (*cut)(float* values, int count, float floor);
+  float (*maximum)(const float* values, int count);
+  // The sum of exp(value - peak), and with `weights` each term.
+  float (*sum_exp)(const float* values, int count, float peak, float* weights);
+  // The sum of (value - peak) * exp(value - peak).
+  float (*sum_weighted)(const float* values, int count, float peak);
+  int (*count_above)(const float* values, int count, float floor, bool inclusive);
+  // Writes the indices of the values above `floor`, and returns how many there are.
+  int (*find_above)(const float* values, int count, float floor, int* indices);
+};
+
+// Internal linkage, so that no copy built for a wider instruction set is shared with other code.
+namespace {
+
+constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+constexpr size_t attention_scratch(size_t rows, size_t head_size) {
+  return rows * (2 * round_up(head_size, kLanes) + 2 * (kKeySpan + kLanes) + 2 * kLanes);
+}
+
+}  // namespace
+
+}  // namespace logprobe

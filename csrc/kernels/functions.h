@@ -1,0 +1,82 @@
+// Elementary functions from exactly rounded steps, because each libm has last bits of its own.
+#pragma once
+
+#include "vector.h"
+
+namespace logprobe {
+namespace {
+
+// For x up to 80. Exactly 0 below -64, far above the subnormals, where CPUs differ.
+INLINE Vec exp(Vec x) {
+  const Vec shifter = splat(0x1.8p23f + 127);  // Leaves the biased exponent in the low bits.
+  const Vec shifted = fma(x, splat(1.44269504f), shifter);
+  const Vec power = shifted - shifter;
+  const Vec r = fma(power, splat(-1.42860677e-6f), fma(power, splat(-0.693145752f), x));
+  Vec series = splat(1.f / 5040);
+  series = fma(series, r, splat(1.f / 720));
+  series = fma(series, r, splat(1.f / 120));
+  series = fma(series, r, splat(1.f / 24));
+  series = fma(series, r, splat(1.f / 6));
+  series = fma(series, r, splat(0.5f));
+  series = fma(series, r, splat(1));
+  series = fma(series, r, splat(1));
+  return x < -64.f ? Vec{} : series * (Vec)((Bits)shifted << 23);
+}
+
+INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7FFFFFFFu); }
+
+INLINE Vec tanh(Vec x) {
+  // Near 0 the closed form cancels, so the series takes over.
+  const Vec square = x * x;
+  Vec series = splat(62.f / 2835);
+  series = fma(series, square, splat(-17.f / 315));
+  series = fma(series, square, splat(2.f / 15));
+  series = fma(series, square, splat(-1.f / 3));
+  const Vec decay = exp(-2.f * magnitude(x));
+  const Vec closed = (1.f - decay) / (1.f + decay);
+  return square < 0.0625f ? fma(series * square, x, x) : x < 0.f ? -closed : closed;
+}
+
+// x * sigmoid(gate)
+INLINE Vec gated_by(Vec x, Vec gate) { return x / (1.f + exp(min(splat(80), -gate))); }
+
+// erfc by formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
+INLINE Vec gelu(Vec x) {
+  const Vec z = magnitude(x) * 0.707106781f;
+  const Vec t = 1.f / fma(z, splat(0.3275911f), splat(1));
+  Vec series = splat(1.061405429f);
+  series = fma(series, t, splat(-1.453152027f));
+  series = fma(series, t, splat(1.421413741f));
+  series = fma(series, t, splat(-0.284496736f));
+  series = fma(series, t, splat(0.254829592f));
+  const Vec tail = 0.5f * t * series * exp(-z * z);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+INLINE Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::silu:
+      return gated_by(x, x);
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::gelu_tanh:
+      return gated_by(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+    case Activation::relu:
+      return max(Vec{}, x);
+    case Activation::tanh:
+      return tanh(x);
+    default:
+      return x;
+  }
+}
+
+// To the nearest bfloat16, ties to even, in the high half. Subnormals compare equal to zero in
+// the flush-to-zero mode that kernels run in, and so are flushed.
+INLINE Bits round_to_bfloat16(Vec x) {
+  const Bits bits = (Bits)x;
+  const Bits rounded = (bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u;
+  return x != x ? Bits{} + 0x7FC00000u : x == 0.f ? Bits{} : rounded;
+}
+
+}  // namespace
+}  // namespace logprobe

@@ -1,0 +1,185 @@
+// The register tile behind every dot product. A lane is one output, and each output is one chain
+// of fused multiply-adds along the depth, so neither the tile's shape nor its neighbours show.
+#pragma once
+
+#include "functions.h"
+
+namespace logprobe {
+namespace {
+
+// A format's right-hand side is read in 32-bit words that hold kStep elements of the depth.
+struct Float32 {
+  static constexpr int kStep = 1;
+  using Operand = float;
+  static INLINE void prepare(Operand* to, Vec value) { store(to, value); }
+};
+
+struct WidenedBfloat16 {
+  static constexpr int kStep = 2;
+  using Operand = float;
+  static INLINE void prepare(Operand* to, Vec value) { write(to, round_to_bfloat16(value)); }
+};
+
+struct PairedBfloat16 {
+  static constexpr int kStep = 2;
+  using Operand = uint16_t;
+  static INLINE void prepare(Operand* to, Vec value) {
+    write(to, __builtin_convertvector(round_to_bfloat16(value) >> 16, Halves));
+  }
+};
+
+template <class Body>
+INLINE void with_format(Format format, Body body) {
+  if (format == Format::float32) {
+    body(Float32{});
+  } else if constexpr (kPairedDot) {
+    body(PairedBfloat16{});
+  } else {
+    body(WidenedBfloat16{});
+  }
+}
+
+template <class F>
+INLINE void prepare_row(const float* in, int count, typename F::Operand* out) {
+  each_vector(count, [&](int i, int n) INLINE_LAMBDA { F::prepare(out + i, load(in + i, n)); });
+  for (size_t i = round_up(count, kWidth); i % kLanes; i += kWidth) F::prepare(out + i, Vec{});
+}
+
+// A cursor that runs ahead of the tiles, so that memory is read while they compute.
+struct Prefetch {
+  uintptr_t address;
+  size_t step;  // Bytes for each cache line that a tile reads.
+};
+
+constexpr int kTileRows = 6;
+
+template <class F, int Rows, int Vectors>
+struct Tile {
+  using Operand = typename F::Operand;
+  Vec sums[Rows][Vectors];
+
+  INLINE void start(const float* from, size_t stride, bool resume) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = resume ? load(from + r * stride + v * kWidth) : Vec{};
+      }
+    }
+  }
+
+  INLINE void save(float* to, size_t stride) const {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) store(to + r * stride + v * kWidth, sums[r][v]);
+    }
+  }
+
+  INLINE void accumulate(const Operand* left, size_t left_stride, const uint32_t* right,
+                         size_t right_stride, int steps, Prefetch& prefetch) {
+    constexpr int kLines = (Vectors * kWidth + 15) / 16;
+    uintptr_t ahead = prefetch.address;
+    const size_t ahead_step = prefetch.step;
+    for (int step = 0; step < steps; ++step, left += F::kStep, right += right_stride) {
+      UNROLL for (int line = 0; line < kLines; ++line) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+        ahead += ahead_step;
+      }
+      const auto words = [&](int v) INLINE_LAMBDA { return read<Bits>(right + v * kWidth); };
+      if constexpr (F::kStep == 1) {
+        add([&](int r) INLINE_LAMBDA { return splat(left[r * left_stride]); },
+            [&](int v) INLINE_LAMBDA { return (Vec)words(v); });
+      } else if constexpr (kPairedDot) {
+        add([&](int r) INLINE_LAMBDA { return Bits{} + read<uint32_t>(left + r * left_stride); },
+            words);
+      } else {
+        add([&](int r) INLINE_LAMBDA { return splat(left[r * left_stride + 1]); },
+            [&](int v) INLINE_LAMBDA { return odd_elements(words(v)); });
+        // Reading the words again is cheaper than the registers that keeping them would spill.
+        asm volatile("" : "+r"(right), "+r"(left));
+        add([&](int r) INLINE_LAMBDA { return splat(left[r * left_stride]); },
+            [&](int v) INLINE_LAMBDA { return even_elements(words(v)); });
+      }
+    }
+    prefetch.address = ahead;
+  }
+
+ private:
+  static INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return accumulate_in_place(a, b, sum); }
+  static INLINE Vec multiply_add(Bits a, Bits b, Vec sum) { return dot_pairs(a, b, sum); }
+
+  // The shorter side stays in registers while the longer one passes by.
+  template <class Left, class Right>
+  INLINE void add(Left left, Right right) {
+    if constexpr (Rows < Vectors) {
+      decltype(left(0)) held[Rows];
+      UNROLL for (int r = 0; r < Rows; ++r) held[r] = left(r);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const auto passing = right(v);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          sums[r][v] = multiply_add(held[r], passing, sums[r][v]);
+        }
+      }
+    } else {
+      decltype(right(0)) held[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) held[v] = right(v);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const auto passing = left(r);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums[r][v] = multiply_add(passing, held[v], sums[r][v]);
+        }
+      }
+    }
+  }
+};
+
+constexpr int widest_tile(int rows) {
+  int vectors = kPanel / kWidth;
+  while (vectors * rows > kAccumulators) vectors /= 2;
+  return vectors;
+}
+
+// One function for each shape gives each inner loop the register allocator to itself.
+template <class T, class Body>
+__attribute__((noinline)) void run_tile(Body& body, int row, int column) {
+  T tile;
+  body(tile, row, column);
+}
+
+template <class F, int Rows, int Vectors, class Body>
+INLINE void tiles_across(int row, int column, int columns, Body& body) {
+  for (; column + Vectors * kWidth <= columns; column += Vectors * kWidth) {
+    run_tile<Tile<F, Rows, Vectors>>(body, row, column);
+  }
+  if constexpr (Vectors > 1 && Vectors * kWidth > kLanes) {
+    tiles_across<F, Rows, Vectors / 2>(row, column, columns, body);
+  }
+}
+
+template <class F, int Rows, class Body>
+INLINE void tiles_of_height(int height, int row, int columns, Body& body) {
+  if (height == Rows) {
+    tiles_across<F, Rows, widest_tile(Rows)>(row, 0, columns, body);
+  } else if constexpr (Rows > 1) {
+    tiles_of_height<F, Rows - 1>(height, row, columns, body);
+  }
+}
+
+INLINE int tiles_down(int rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+// Covers `rows` by `columns` (a multiple of kLanes) with calls of body(tile, row, column).
+template <class F, class Body>
+INLINE void each_tile(int rows, int columns, Body body) {
+  // Even heights: 8 rows as 4 and 4 keep more chains in flight than 6 and 2.
+  for (int row = 0, left = tiles_down(rows); left > 0; --left) {
+    const int height = (rows - row + left - 1) / left;
+    tiles_of_height<F, kTileRows>(height, row, columns, body);
+    row += height;
+  }
+}
+
+// Spreads the reading of what lies at `next` over the tiles that cover `rows` rows.
+INLINE Prefetch prefetch_for(const void* next, int rows) {
+  const int passes = tiles_down(rows);
+  return {reinterpret_cast<uintptr_t>(next), size_t((64 + passes - 1) / passes)};
+}
+
+}  // namespace
+}  // namespace logprobe

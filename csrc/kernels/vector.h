@@ -1,0 +1,182 @@
+// The CPU's vector type. All code that is particular to an instruction set is in this file.
+#pragma once
+
+#include "../kernels.h"
+
+#if defined(LOGPROBE_AVX512) || defined(LOGPROBE_AVX2)
+#include <immintrin.h>
+#elif defined(LOGPROBE_NEON)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 24")
+
+namespace logprobe {
+namespace {
+
+// kAccumulators leaves registers for the weights and one broadcast activation.
+#if defined(LOGPROBE_AVX512) || defined(LOGPROBE_WIDE_MODEL)
+constexpr int kWidth = 16, kAccumulators = 24;
+#elif defined(LOGPROBE_AVX2)
+constexpr int kWidth = 8, kAccumulators = 12;
+#elif defined(LOGPROBE_NEON)
+constexpr int kWidth = 4, kAccumulators = 24;
+#else
+constexpr int kWidth = 4, kAccumulators = 12;
+#endif
+
+#if defined(LOGPROBE_BFLOAT16)
+constexpr bool kPairedDot = true;
+#else
+constexpr bool kPairedDot = false;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kWidth)));
+using Bits = uint32_t __attribute__((vector_size(4 * kWidth)));
+using Mask = int32_t __attribute__((vector_size(4 * kWidth)));
+using Halves = uint16_t __attribute__((vector_size(2 * kWidth)));
+
+constexpr float kInfinity = __builtin_inff();
+
+// Subtracting zero is the one spelling of a broadcast that compilers may drop for every value.
+INLINE Vec splat(float value) { return value - Vec{}; }
+
+template <class T>
+INLINE T read(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void write(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+INLINE Vec load(const float* from, int count = kWidth, float fill = 0) {
+  if (count == kWidth) return read<Vec>(from);
+  Vec value = splat(fill);
+  for (int i = 0; i < count; ++i) value[i] = from[i];
+  return value;
+}
+
+INLINE void store(float* to, Vec value, int count = kWidth) {
+  if (count == kWidth) return write(to, value);
+  for (int i = 0; i < count; ++i) to[i] = value[i];
+}
+
+INLINE Vec fma(Vec a, Vec b, Vec sum) {
+#if defined(LOGPROBE_AVX512)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(LOGPROBE_AVX2)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(LOGPROBE_NEON)
+  return vfmaq_f32(sum, a, b);
+#else
+  for (int i = 0; i < kWidth; ++i) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
+  return sum;
+#endif
+}
+
+// fma() for a tile's inner loop. AVX2 has not one register to spare there, and a compiler that is
+// free to reorder the steps or to move the sums about spills them, which halves the speed.
+INLINE Vec accumulate_in_place(Vec a, Vec b, Vec sum) {
+#if defined(LOGPROBE_AVX2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
+// Bit i is set if lane i of `a` is greater than that of `b`.
+INLINE unsigned greater_lanes(Vec a, Vec b) {
+#if defined(LOGPROBE_AVX512)
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+#elif defined(LOGPROBE_AVX2)
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ));
+#else
+  unsigned lanes = 0;
+  for (int i = 0; i < kWidth; ++i) lanes |= unsigned{a[i] > b[i]} << i;
+  return lanes;
+#endif
+}
+
+// A 32-bit lane holds two bfloat16 values: the even element low, the odd one high.
+INLINE Vec odd_elements(Bits pairs) {
+#if defined(LOGPROBE_AVX2)
+  static constexpr Bits kHighHalves = Bits{} + 0xFFFF0000u;  // In memory, to save its register.
+  asm volatile("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHighHalves));
+  return (Vec)pairs;
+#else
+  return (Vec)(pairs & 0xFFFF0000u);
+#endif
+}
+INLINE Vec even_elements(Bits pairs) { return (Vec)(pairs << 16); }
+
+// The instruction is two fused multiply-adds, the odd element first.
+INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) {
+#if defined(LOGPROBE_AVX512) && defined(LOGPROBE_BFLOAT16)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  return fma(even_elements(a), even_elements(b), fma(odd_elements(a), odd_elements(b), sum));
+#endif
+}
+
+// Compare and select, because the CPUs' own instructions disagree about NaN and signed zeros.
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+
+INLINE Mask lane_numbers() {
+  Mask numbers{};
+  for (int i = 0; i < kWidth; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// Calls body(offset, count) over `total` values; only the last call may have fewer than kWidth.
+template <class Body>
+INLINE void each_vector(int total, Body body) {
+  int offset = 0;
+  for (; offset + kWidth <= total; offset += kWidth) body(offset, kWidth);
+  if (offset < total) body(offset, total - offset);
+}
+
+INLINE float largest_lane(Vec values) {
+  float lanes[kWidth];
+  store(lanes, values);
+  UNROLL for (int half = kWidth / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; ++i) {
+      lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
+    }
+  }
+  return lanes[0];
+}
+
+// Sums term(offset, count) over `total` values: value i goes to lane i % kLanes, and the lanes
+// are then folded in halves. Lanes past `count` are ignored.
+template <class Term>
+INLINE float lane_sum(int total, Term term) {
+  constexpr int kParts = kLanes / kWidth;
+  Vec parts[kParts] = {};
+  int offset = 0;
+  for (; offset + kLanes <= total; offset += kLanes) {
+    UNROLL for (int p = 0; p < kParts; ++p) parts[p] += term(offset + p * kWidth, kWidth);
+  }
+  UNROLL for (int p = 0; p < kParts; ++p) {
+    const int at = offset + p * kWidth, count = min(kWidth, total - at);
+    if (count > 0) parts[p] += lane_numbers() < count ? term(at, count) : Vec{};
+  }
+  float lanes[kLanes];
+  UNROLL for (int p = 0; p < kParts; ++p) store(lanes + p * kWidth, parts[p]);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  }
+  return lanes[0];
+}
+
+}  // namespace
+}  // namespace logprobe

@@ -1,0 +1,77 @@
+// Passes over a row of logits.
+#pragma once
+
+#include "functions.h"
+
+namespace logprobe {
+namespace {
+
+void soft_cap(float* values, int count, float cap) {
+  each_vector(count, [&](int i, int n) INLINE_LAMBDA {
+    store(values + i, cap * tanh(load(values + i, n) / cap), n);
+  });
+}
+
+void divide(const float* in, float divisor, float* out, int count) {
+  each_vector(count,
+              [&](int i, int n) INLINE_LAMBDA { store(out + i, load(in + i, n) / divisor, n); });
+}
+
+void cut(float* values, int count, float floor) {
+  each_vector(count, [&](int i, int n) INLINE_LAMBDA {
+    const Vec value = load(values + i, n);
+    store(values + i, value < floor ? splat(-kInfinity) : value, n);
+  });
+}
+
+// NaN is passed over; the sum that follows a maximum reveals it.
+float maximum(const float* values, int count) {
+  Vec even = splat(-kInfinity), odd = even;
+  int done = 0;
+  for (; done + 2 * kWidth <= count; done += 2 * kWidth) {
+    even = max(load(values + done), even);
+    odd = max(load(values + done + kWidth), odd);
+  }
+  each_vector(count - done, [&](int i, int n) INLINE_LAMBDA {
+    even = max(load(values + done + i, n, -kInfinity), even);
+  });
+  return largest_lane(max(even, odd)) + 0.f;  // Which of two zeros won must not show.
+}
+
+float sum_exp(const float* values, int count, float peak, float* weights) {
+  return lane_sum(count, [&](int i, int n) INLINE_LAMBDA {
+    const Vec weight = exp(load(values + i, n, peak) - peak);
+    if (weights) store(weights + i, weight, n);
+    return weight;
+  });
+}
+
+float sum_weighted(const float* values, int count, float peak) {
+  return lane_sum(count, [&](int i, int n) INLINE_LAMBDA {
+    const Vec shifted = max(splat(-100), load(values + i, n, peak) - peak);
+    return shifted * exp(shifted);
+  });
+}
+
+int count_above(const float* values, int count, float floor, bool inclusive) {
+  Mask counts{};
+  each_vector(count, [&](int i, int n) INLINE_LAMBDA {
+    const Vec value = load(values + i, n, __builtin_nanf(""));
+    counts -= inclusive ? Mask(value >= floor) : Mask(value > floor);
+  });
+  int total = 0;
+  for (int lane = 0; lane < kWidth; ++lane) total += counts[lane];
+  return total;
+}
+
+int find_above(const float* values, int count, float floor, int* indices) {
+  int found = 0;
+  each_vector(count, [&](int i, int n) INLINE_LAMBDA {
+    unsigned lanes = greater_lanes(load(values + i, n, -kInfinity), splat(floor));
+    for (; lanes; lanes &= lanes - 1) indices[found++] = i + __builtin_ctz(lanes);
+  });
+  return found;
+}
+
+}  // namespace
+}  // namespace logprobe
