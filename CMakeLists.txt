@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.18)
+project(logprobe LANGUAGES CXX)
+
+option(LOGPROBE_DEVELOP "Treat warnings as errors, and add the kernels that only tests use" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# A multiply and an add that the compiler fused on one CPU and not on another would change bits.
+set(flags -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+if(LOGPROBE_DEVELOP)
+  list(APPEND flags -Werror)
+endif()
+
+find_package(Threads REQUIRED)
+add_library(core STATIC
+  csrc/distribution.cpp csrc/head.cpp csrc/isa.cpp csrc/layers.cpp csrc/linear.cpp
+  csrc/model.cpp csrc/pool.cpp csrc/program.cpp csrc/sampler.cpp csrc/weights.cpp)
+target_compile_options(core PRIVATE ${flags})
+target_link_libraries(core PUBLIC Threads::Threads)
+
+function(add_kernels name)
+  add_library(${name} OBJECT csrc/kernels/table.cpp)
+  target_compile_options(${name} PRIVATE ${flags} -DLOGPROBE_ISA=${name} ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512 -DLOGPROBE_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  add_kernels(avx2 -DLOGPROBE_AVX2 -mavx2 -mfma)
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512bf16 ${avx512} -DLOGPROBE_BFLOAT16 -mavx512bf16)
+else()
+  add_kernels(neon -DLOGPROBE_NEON)
+endif()
+if(LOGPROBE_DEVELOP)
+  # The tiles and operand layout of avx512bf16 in portable code, so that any machine tests them.
+  add_kernels(wide_model -DLOGPROBE_WIDE_MODEL -DLOGPROBE_BFLOAT16 -Wno-psabi -O1)
+  target_compile_definitions(core PRIVATE LOGPROBE_WITH_WIDE_MODEL)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/python/convert.cpp csrc/python/module.cpp)
+  target_compile_options(_native PRIVATE ${flags})
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION logprobe/backends/cpu)
+endif()

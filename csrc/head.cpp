@@ -1,0 +1,169 @@
+#include "head.h"
+
+#include <cmath>
+
+#include "linear.h"
+#include "sampler.h"
+
+namespace logprobe {
+namespace {
+
+// Beyond this many chosen ids, the whole head costs less than one panel for each.
+constexpr size_t kMostSingleLogits = 16;
+
+Scores advanced(const Scores& scores, const Report& report, size_t rows) {
+  return {scores.values + rows,
+          scores.ranks + rows,
+          scores.top_ids + rows * report.top,
+          scores.top_values + rows * report.top,
+          scores.chosen + rows * report.token_ids.size(),
+          scores.entropy + rows};
+}
+
+bool is_raw(const Report& report) {
+  return report.stage == Stage::raw || (report.stage == Stage::tempered && report.temperature == 1);
+}
+
+// The one place where a logit becomes a reported value, fresh or from a summary.
+template <class Logit>
+void fill(const Scores& scores, const Report& report, const Summary& summary, const Token* best,
+          Logit logit_of) {
+  const auto value = [&](float logit) {
+    return report.logits && !std::isnan(summary.log_total)
+               ? logit
+               : (logit - summary.peak) - summary.log_total;
+  };
+  *scores.values = value(summary.next.logit);
+  *scores.ranks = report.ranks ? summary.next_rank : 0;
+  for (int i = 0; i < report.top; ++i) {
+    scores.top_ids[i] = best[i].id;
+    scores.top_values[i] = value(best[i].logit);
+  }
+  for (size_t i = 0; i < report.token_ids.size(); ++i) {
+    scores.chosen[i] = value(logit_of(report.token_ids[i]));
+  }
+}
+
+}  // namespace
+
+Head::Head(Machine& machine, Cache& cache, const Matrix& matrix, float cap)
+    : machine_(machine), cache_(cache), matrix_(matrix), cap_(cap), size_(matrix.rows) {}
+
+std::vector<int> Head::run(const Step& step) {
+  // Enough rows to hide reading the matrix from memory, in at most about 32 MB.
+  const size_t most = std::clamp((8 << 20) / size_ / 6 * 6, 24, 96);
+  std::vector<Row> rows;
+  std::vector<int> drawn;
+  const auto add = [&](const Row& row) {
+    rows.push_back(row);
+    if (rows.size() == most) compute(rows, drawn);
+  };
+  for (const Read& read : step.reads) {
+    for (size_t i = 0; i < read.slots.size(); ++i) {
+      const Row row{read.slots[i], read.targets[i], &read.report,
+                    advanced(read.scores, read.report, i), nullptr};
+      if (!recall(row)) add(row);
+    }
+  }
+  for (const Draw& draw : step.draws) {
+    add({draw.slot, kNotFinite, draw.report ? &*draw.report : nullptr, draw.scores, &draw});
+  }
+  compute(rows, drawn);
+  return drawn;
+}
+
+// Answers a read from the slot's summary, if that holds enough.
+bool Head::recall(const Row& row) {
+  const Report& report = *row.report;
+  Summary summary = cache_.summary(row.slot);
+  const int held = std::min(size_, Summary::kBest);
+  if (!summary.filled || !is_raw(report) || report.entropy || report.top > held ||
+      report.token_ids.size() > kMostSingleLogits) {
+    return false;
+  }
+  if (row.token != summary.next.id) {
+    const Token* found = std::find_if(summary.best, summary.best + held,
+                                      [&](const Token& token) { return token.id == row.token; });
+    const bool among_best = found != summary.best + held;
+    if (!among_best && report.ranks) return false;
+    summary.next = among_best ? *found : Token{row.token, single_logit(row.slot, row.token)};
+    summary.next_rank = int(found - summary.best) + 1;
+  }
+  fill(row.scores, report, summary, summary.best,
+       [&](int id) { return single_logit(row.slot, id); });
+  return true;
+}
+
+float Head::single_logit(int slot, int id) {
+  const float* hidden = cache_.hidden(slot);
+  float panel[kPanel];
+  linear(machine_, {&hidden, 1}, matrix_, {panel, kPanel}, {}, id / kPanel);
+  if (cap_ != 0) machine_.kernels.soft_cap(&panel[id % kPanel], 1, cap_);
+  return panel[id % kPanel];
+}
+
+void Head::compute(std::vector<Row>& rows, std::vector<int>& drawn) {
+  const int count = int(rows.size());
+  const size_t stride = round_up(size_, kLanes) | kLanes, size = size_;
+  const Rows logits{logits_.reserve<float>(count * stride), stride};
+  std::vector<const float*> hidden;
+  for (const Row& row : rows) hidden.push_back(cache_.hidden(row.slot));
+  linear(machine_, hidden, matrix_, logits);
+  if (cap_ != 0) {
+    machine_.pool.run(count,
+                      [&](int i, int) { machine_.kernels.soft_cap(logits[i], size_, cap_); });
+  }
+
+  // A caller's own processor runs on the caller's thread.
+  std::vector<std::vector<float>> processed(count);
+  for (int i = 0; i < count; ++i) {
+    if (!rows[i].draw || !rows[i].draw->process) continue;
+    processed[i].assign(logits[i], logits[i] + size);
+    rows[i].draw->process(processed[i]);
+  }
+
+  machine_.reserve_scratch(RowScratch::bytes(size_));
+  machine_.pool.run(count, [&](int i, int thread) {
+    reduce(rows[i], {logits[i], size}, processed[i], {machine_.scratch<float>(thread), size_});
+  });
+  for (const Row& row : rows) {
+    // Rows may share a slot, so summaries are stored here and not by the tasks.
+    if (row.summary.filled) cache_.summary(row.slot) = row.summary;
+    if (row.draw) drawn.push_back(row.token);
+  }
+  rows_computed += count;
+  rows.clear();
+}
+
+void Head::reduce(Row& row, std::span<float> raw, std::span<float> processed,
+                  RowScratch scratch) const {
+  const Kernels& kernels = machine_.kernels;
+  if (row.draw) {
+    if (processed.empty()) {
+      processed = {scratch.logits, raw.size()};
+      std::copy(raw.begin(), raw.end(), processed.begin());
+    }
+    row.token = sample(kernels, *row.draw, processed, scratch);
+  }
+  if (!row.report || row.token < 0) return;
+
+  const Report& report = *row.report;
+  const std::span<float> logits = row.draw && report.stage == Stage::processed ? processed : raw;
+  if (report.stage == Stage::tempered && report.temperature != 1) {
+    kernels.divide(raw.data(), report.temperature, raw.data(), size_);
+  }
+  const Distribution distribution(kernels, logits, scratch);
+  const int held = std::min(size_, Summary::kBest);
+  const std::span<Token> best = best_tokens(kernels, logits, std::max(report.top, held), scratch);
+  row.summary = {is_raw(report),
+                 distribution.peak(),
+                 distribution.log_total(),
+                 {row.token, logits[row.token]},
+                 distribution.rank(row.token),
+                 {}};
+  std::copy_n(best.begin(), held, row.summary.best);
+  fill(row.scores, report, row.summary, best.data(), [&](int id) { return logits[id]; });
+  if (report.entropy) *row.scores.entropy = distribution.entropy();
+}
+
+}  // namespace logprobe

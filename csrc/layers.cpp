@@ -1,0 +1,215 @@
+#include "layers.h"
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "linear.h"
+#include "scalar.h"
+
+namespace logprobe {
+
+// Query rows that share one pass over the keys; their scores fit the second-level cache.
+constexpr int kQueryRows = 48;
+
+void Layers::lay_out(int count) {
+  count_ = count;
+  size_t total = 0;
+  for (int width : program_.widths) total += round_up(width, kLanes) * count;
+  float* next = memory_.reserve<float>(total);
+  registers_.clear();
+  for (int width : program_.widths) {
+    registers_.push_back({next, round_up(width, kLanes)});
+    next += registers_.back().stride * count;
+  }
+}
+
+void Layers::begin(const std::vector<Span>& spans) {
+  rows_.clear();
+  for (const Span& span : spans) {
+    for (int offset = 0; offset < int(span.tokens.size()); ++offset) {
+      rows_.push_back({&span, offset});
+    }
+  }
+  lay_out(int(rows_.size()));
+}
+
+void Layers::begin(const std::vector<int>& slots) {
+  lay_out(int(slots.size()));
+  for (int row = 0; row < count_; ++row) {
+    std::copy_n(cache_.hidden(slots[row]), cache_.shape.hidden_size, rows(program_.hidden)[row]);
+  }
+}
+
+void Layers::run(const Operation& operation) {
+  std::visit([this](const auto& op) { apply(op); }, operation);
+}
+
+void Layers::store_hidden_states() {
+  const int size = cache_.shape.hidden_size;
+  machine_.each_row(count_, size, [&](int row) {
+    const int position = rows_[row].position();
+    const int slot =
+        rows_[row].span->blocks[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
+    std::copy_n(rows(program_.hidden)[row], size, cache_.hidden(slot));
+    cache_.summary(slot).filled = false;
+  });
+}
+
+std::span<const float* const> Layers::inputs(int index) {
+  pointers_.resize(count_);
+  for (int row = 0; row < count_; ++row) pointers_[row] = rows(index)[row];
+  return pointers_;
+}
+
+void Layers::apply(const Lookup& op) {
+  const Matrix& table = weights_.matrix(op.table);
+  const size_t width = table.columns;
+  machine_.reserve_scratch(sizeof(float) * width);
+  machine_.pool.run(count_, [&](int row, int thread) {
+    const auto& [span, offset] = rows_[row];
+    float *out = rows(op.out)[row], *found = machine_.scratch<float>(thread);
+    if (!op.accumulate) std::fill_n(out, width, 0.f);
+    if (op.index == Index::token && offset * width < span->embeddings.size()) {
+      return machine_.kernels.add_scaled(&span->embeddings[offset * width], 1, out, int(width));
+    }
+    const int position = rows_[row].position();
+    const int index = op.index == Index::token      ? span->tokens[offset]
+                      : op.index == Index::position ? position
+                                                    : position >= span->second_segment;
+    table.read_row(index + op.offset, found);
+    machine_.kernels.add_scaled(found, op.scale, out, int(width));
+  });
+}
+
+void Layers::apply(const Norm& op) {
+  const std::span<float> weight = weights_.vector(op.weight);
+  const float* bias = weights_.optional_vector(op.bias);
+  const int size = int(weight.size());
+  machine_.each_row(count_, size * op.groups, [&](int row) {
+    for (int group = 0, at = op.start; group < op.groups; ++group, at += size) {
+      machine_.kernels.normalize(rows(op.in)[row] + at, rows(op.out)[row] + at, size, weight.data(),
+                                 bias, op.epsilon, op.centered);
+    }
+  });
+}
+
+void Layers::apply(const Linear& op) {
+  linear(machine_, inputs(op.in), weights_.matrix(op.matrix), rows(op.out),
+         {weights_.optional_vector(op.bias), op.activation, op.accumulate});
+}
+
+void Layers::apply(const Add& op) {
+  const int width = program_.widths[op.in];
+  machine_.each_row(count_, width, [&](int row) {
+    machine_.kernels.add_scaled(rows(op.in)[row], 1, rows(op.out)[row], width);
+  });
+}
+
+void Layers::apply(const Angles& op) {
+  const int pairs = int(op.frequencies.size());
+  machine_.each_row(count_, 32 * pairs, [&](int row) {
+    float* out = rows(op.out)[row];
+    for (int i = 0; i < pairs; ++i) {
+      // The angle is rounded to float32 first, as it was when the model was trained.
+      const auto [cosine, sine] = cosine_and_sine(float(rows_[row].position()) * op.frequencies[i]);
+      out[i] = float(cosine) * op.scale;
+      out[pairs + i] = float(sine) * op.scale;
+    }
+  });
+}
+
+void Layers::apply(const Attend& op) {
+  const Kernels& kernels = machine_.kernels;
+  const int kv_heads = cache_.shape.heads, size = cache_.shape.head_size;
+  const int sharing = op.heads / kv_heads, most = std::max(1, kQueryRows / sharing);
+  const Rows in = rows(op.in), out = rows(op.out);
+
+  groups_.clear();
+  for (int row = 0; row < count_; row += groups_.back().tokens) {
+    const int total = int(rows_[row].span->tokens.size());
+    groups_.push_back({row, std::min(most, total - rows_[row].offset), total <= most});
+  }
+  const int groups = int(groups_.size());
+  const auto head_cache = [&](const Group& group, int head) {
+    return cache_.head(op.layer, head, rows_[group.row].span->blocks.data());
+  };
+
+  const auto store = [&](const Group& group, int head) {
+    for (int row = group.row; row < group.row + group.tokens; ++row) {
+      float* key = in[row] + (op.heads + head) * size;
+      if (op.angles >= 0) {
+        const float* angles = rows(op.angles)[row];
+        const int pairs = program_.widths[op.angles] / 2;
+        kernels.rotate(key, angles, pairs);
+        for (int query = head * sharing; query < (head + 1) * sharing; ++query) {
+          kernels.rotate(in[row] + query * size, angles, pairs);
+        }
+      }
+      kernels.store(head_cache(group, head), rows_[row].position(), key, key + kv_heads * size);
+    }
+  };
+  // A group that is a whole span stores its own keys, so a decode step needs no barrier here.
+  if (!std::all_of(groups_.begin(), groups_.end(), [](const Group& g) { return g.alone; })) {
+    machine_.pool.run(groups * kv_heads, [&](int task, int) {
+      if (!groups_[task % groups].alone) store(groups_[task % groups], task / groups);
+    });
+  }
+
+  machine_.reserve_scratch(sizeof(float) * attention_scratch(most * sharing, size));
+  // Head by head, so that samples of one prompt find their shared keys in the cache.
+  machine_.pool.run(groups * kv_heads, [&](int task, int thread) {
+    const Group& group = groups_[task % groups];
+    const Span& span = *rows_[group.row].span;
+    const int head = task / groups, column = head * sharing * size;
+    if (group.alone) store(group, head);
+    kernels.attend(head_cache(group, head),
+                   {in[group.row] + column, in.stride, out[group.row] + column, out.stride,
+                    group.tokens, sharing, rows_[group.row].position(),
+                    program_.causal ? 0 : span.position + int(span.tokens.size()), op.window,
+                    op.scale, op.soft_cap, machine_.scratch<float>(thread)});
+  });
+}
+
+void Layers::apply(const Experts& op) {
+  const Kernels& kernels = machine_.kernels;
+  const int experts = int(op.up.size()), width = program_.widths[op.out];
+  std::vector<std::vector<std::pair<int, float>>> routed(experts);
+  std::vector<float> shares(experts);
+  std::vector<int> order(experts);
+  for (int row = 0; row < count_; ++row) {
+    const float* logits = rows(op.router)[row];
+    float total = kernels.sum_exp(logits, experts, kernels.maximum(logits, experts), shares.data());
+    std::fill_n(rows(op.out)[row], width, std::isnan(total) ? total : 0.f);
+    if (std::isnan(total)) continue;
+    std::iota(order.begin(), order.end(), 0);
+    std::partial_sort(order.begin(), order.begin() + op.chosen, order.end(), [&](int a, int b) {
+      return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+    });
+    if (op.renormalize) {
+      total = 0;
+      for (int i = 0; i < op.chosen; ++i) total += shares[order[i]];
+    }
+    for (int i = 0; i < op.chosen; ++i)
+      routed[order[i]].emplace_back(row, shares[order[i]] / total);
+  }
+
+  // In expert order, so that a row's sum does not depend on the other rows.
+  for (int expert = 0; expert < experts; ++expert) {
+    const auto& members = routed[expert];
+    const Matrix& up = weights_.matrix(op.up[expert]);
+    const size_t count = members.size(), inner_width = up.outputs();
+    const Rows inner{expert_memory_.reserve<float>(count * (inner_width + width)), inner_width};
+    const Rows result{inner[count], size_t(width)};
+    pointers_.resize(count);
+    for (size_t i = 0; i < count; ++i) pointers_[i] = rows(op.in)[members[i].first];
+    linear(machine_, pointers_, up, inner, {.activation = op.activation});
+    for (size_t i = 0; i < count; ++i) pointers_[i] = inner[i];
+    linear(machine_, pointers_, weights_.matrix(op.down[expert]), result);
+    machine_.each_row(int(count), width, [&](int i) {
+      kernels.add_scaled(result[i], members[i].second, rows(op.out)[members[i].first], width);
+    });
+  }
+}
+
+}  // namespace logprobe

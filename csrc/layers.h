@@ -1,0 +1,63 @@
+// Runs a program's operations over the rows of a step.
+#pragma once
+
+#include <vector>
+
+#include "cache.h"
+#include "machine.h"
+#include "program.h"
+#include "step.h"
+
+namespace logprobe {
+
+class Layers {
+ public:
+  Layers(Machine& machine, const Program& program, Weights& weights, Cache& cache)
+      : machine_(machine), program_(program), weights_(weights), cache_(cache) {}
+
+  // Each begins a pass: over the tokens of `spans`, or over the cached hidden states of `slots`.
+  void begin(const std::vector<Span>& spans);
+  void begin(const std::vector<int>& slots);
+
+  void run(const Operation& operation);
+  // Ends a pass over spans.
+  void store_hidden_states();
+  Rows rows(int index) const { return registers_[index]; }
+
+ private:
+  struct Row {
+    const Span* span;
+    int offset;
+    int position() const { return span->position + offset; }
+  };
+  // Tokens of one span that attend together.
+  struct Group {
+    int row, tokens;
+    bool alone;  // The whole span.
+  };
+
+  void lay_out(int count);
+  std::span<const float* const> inputs(int index);
+
+  void apply(const Lookup&);
+  void apply(const Norm&);
+  void apply(const Linear&);
+  void apply(const Add&);
+  void apply(const Angles&);
+  void apply(const Attend&);
+  void apply(const Experts&);
+
+  Machine& machine_;
+  const Program& program_;
+  Weights& weights_;
+  Cache& cache_;
+
+  int count_ = 0;
+  std::vector<Row> rows_;
+  std::vector<Rows> registers_;
+  std::vector<const float*> pointers_;
+  std::vector<Group> groups_;
+  Region memory_, expert_memory_;
+};
+
+}  // namespace logprobe

@@ -1,0 +1,175 @@
+#include "model.h"
+
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+
+#include "isa.h"
+#include "require.h"
+
+namespace logprobe {
+namespace {
+
+constexpr int kLongestSequence = 1 << 24;
+
+bool all_below(std::span<const int> values, int64_t limit) {
+  return std::all_of(values.begin(), values.end(),
+                     [&](int value) { return value >= 0 && value < limit; });
+}
+
+Program checked(Program program, Weights& weights, int blocks) {
+  program.check(weights);
+  require(blocks > 0 && blocks <= 1 << 25 &&
+              program.cache.block_bytes(weights.format) < (1ull << 46) / blocks,
+          "the cache has an impossible size");
+  return program;
+}
+
+}  // namespace
+
+Model::Model(Machine& machine, Program program, Weights& weights, int blocks)
+    : seconds(program.body.size() + 1),
+      machine_(machine),
+      program_(checked(std::move(program), weights, blocks)),
+      weights_(weights),
+      cache_(weights.format, program_.cache, blocks),
+      layers_(machine, program_, weights, cache_) {
+  if (program_.vocabulary >= 0) {
+    head_.emplace(machine, cache_, weights.matrix(program_.vocabulary), program_.logit_cap);
+    vocabulary_ = weights.matrix(program_.vocabulary).rows;
+  }
+}
+
+std::vector<int> Model::run(const Step& step) {
+  const std::lock_guard lock(machine_.pool.turn);
+  const FloatMode mode;
+  check(step);
+  for (auto [from, to] : step.copies) copy(from, to);
+
+  auto before = std::chrono::steady_clock::now();
+  const auto charge = [&](double& account) {
+    const auto now = std::chrono::steady_clock::now();
+    account += std::chrono::duration<double>(now - std::exchange(before, now)).count();
+  };
+  if (!step.spans.empty()) {
+    layers_.begin(step.spans);
+    for (size_t i = 0; i < program_.body.size(); ++i) {
+      layers_.run(program_.body[i]);
+      charge(seconds[i]);
+    }
+    layers_.store_hidden_states();
+  }
+  extract(step.extracts);
+  std::vector<int> drawn = head_ ? head_->run(step) : std::vector<int>{};
+  charge(seconds.back());
+  return drawn;
+}
+
+void Model::release(int block) {
+  require(block >= 0 && block < cache_.blocks, "no such block");
+  cache_.release(block);
+}
+
+void Model::copy(int from, int to) {
+  constexpr size_t kShare = 64 << 10;
+  const size_t bytes = from == to ? 0 : cache_.block_bytes;
+  machine_.pool.run(int((bytes + kShare - 1) / kShare), [&](int task, int) {
+    const size_t offset = task * kShare;
+    std::memcpy(cache_.block(to) + offset, cache_.block(from) + offset,
+                std::min(kShare, bytes - offset));
+  });
+}
+
+void Model::extract(const std::vector<Extract>& extracts) {
+  std::vector<int> slots;
+  for (const Extract& extract : extracts) {
+    slots.insert(slots.end(), extract.slots.begin(), extract.slots.end());
+  }
+  if (slots.empty()) return;
+  layers_.begin(slots);
+  for (const Operation& operation : program_.head) layers_.run(operation);
+  size_t row = 0;
+  for (const Extract& extract : extracts) {
+    const int source = extract.head ? program_.output : program_.hidden;
+    const size_t width = program_.widths[source];
+    for (size_t i = 0; i < extract.slots.size(); ++i) {
+      std::copy_n(layers_.rows(source)[row++], width, &extract.out[i * width]);
+    }
+  }
+}
+
+void Model::check(const Step& step) const {
+  for (auto [from, to] : step.copies) {
+    require(all_below(std::array{from, to}, cache_.blocks), "no such block");
+  }
+  size_t rows = 0;
+  for (const Span& span : step.spans) {
+    check(span);
+    rows += span.tokens.size();
+  }
+  require(rows <= 1 << 20, "the step has too many tokens");
+  require(head_ || (step.reads.empty() && step.draws.empty()), "the model has no vocabulary head");
+  for (const Read& read : step.reads) {
+    require(read.slots.size() == read.targets.size(), "each slot needs one target");
+    check_slots(read.slots);
+    check_ids(read.targets);
+    check(read.report);
+  }
+  for (const Draw& draw : step.draws) check(draw);
+  for (const Extract& extract : step.extracts) {
+    check_slots(extract.slots);
+    const size_t width = program_.widths[extract.head ? program_.output : program_.hidden];
+    require(extract.out.size() == extract.slots.size() * width, "an output has the wrong size");
+  }
+}
+
+void Model::check(const Span& span) const {
+  const int64_t end = span.position + int64_t(span.tokens.size());
+  require(span.position >= 0 && end > span.position && end <= kLongestSequence &&
+              end <= int64_t(span.blocks.size()) * kBlockTokens,
+          "a span does not fit its blocks");
+  require(all_below(span.blocks, cache_.blocks), "no such block");
+  for (const Operation& operation : program_.body) {
+    const Lookup* lookup = std::get_if<Lookup>(&operation);
+    if (!lookup) continue;
+    const Matrix& table = weights_.matrix(lookup->table);
+    const int rows = table.rows - lookup->offset;
+    if (lookup->index == Index::token) {
+      require(all_below(span.tokens, rows), "a token id is outside the vocabulary");
+      require(span.embeddings.size() % table.columns == 0, "embeddings have the wrong width");
+    } else if (lookup->index == Index::position) {
+      require(end <= rows, "a position is outside the model's context");
+    } else {
+      require(rows > (end > span.second_segment), "the model has no such segment");
+    }
+  }
+}
+
+void Model::check(const Report& report) const {
+  require(report.top >= 0 && report.top <= vocabulary_ && report.temperature > 0,
+          "a report has impossible settings");
+  check_ids(report.token_ids);
+}
+
+void Model::check(const Draw& draw) const {
+  check_slots({&draw.slot, 1});
+  check_ids(draw.history);
+  check_ids(draw.banned);
+  for (auto [id, bias] : draw.sampling.bias) check_ids({&id, 1});
+  require(draw.allowed.empty() || draw.allowed.size() == size_t(vocabulary_ + 31) / 32,
+          "a mask has the wrong size");
+  require(draw.sampling.top_p >= 0 && draw.sampling.min_p <= 1 && draw.prompt_length >= 0,
+          "a draw has impossible settings");
+  if (draw.report) check(*draw.report);
+}
+
+void Model::check_ids(std::span<const int> ids) const {
+  require(all_below(ids, vocabulary_), "a token id is outside the vocabulary");
+}
+
+void Model::check_slots(std::span<const int> slots) const {
+  require(all_below(slots, int64_t(cache_.blocks) * kBlockTokens), "no such slot");
+}
+
+}  // namespace logprobe

@@ -1,0 +1,43 @@
+// A program with its weights and cache: checks a step, then runs it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "head.h"
+#include "layers.h"
+
+namespace logprobe {
+
+class Model {
+ public:
+  Model(Machine& machine, Program program, Weights& weights, int blocks);
+
+  // Returns a token for each draw.
+  std::vector<int> run(const Step& step);
+  void release(int block);
+
+  size_t head_rows() const { return head_ ? head_->rows_computed : 0; }
+  // Time spent so far in each operation of the body and, last, in the heads.
+  std::vector<double> seconds;
+
+ private:
+  void check(const Step& step) const;
+  void check(const Span& span) const;
+  void check(const Report& report) const;
+  void check(const Draw& draw) const;
+  void check_ids(std::span<const int> ids) const;
+  void check_slots(std::span<const int> slots) const;
+  void copy(int from, int to);
+  void extract(const std::vector<Extract>& extracts);
+
+  Machine& machine_;
+  const Program program_;
+  Weights& weights_;
+  Cache cache_;
+  Layers layers_;
+  std::optional<Head> head_;
+  int vocabulary_ = 0;
+};
+
+}  // namespace logprobe

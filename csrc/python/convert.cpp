@@ -1,0 +1,204 @@
+#include "convert.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "../require.h"
+
+namespace nb = nanobind;
+
+namespace logprobe {
+namespace {
+
+// An attribute that converts itself to the type of the field that it initialises.
+struct Field {
+  nb::object value;
+
+  template <class T>
+  operator T() const {
+    return nb::cast<T>(value);
+  }
+};
+
+struct Fields {
+  nb::handle object;
+
+  Field operator[](const char* name) const { return {object.attr(name)}; }
+
+  int optional(const char* name) const {
+    const nb::object value = object.attr(name);
+    return value.is_none() ? -1 : nb::cast<int>(value);
+  }
+
+  // The enumerator at the place that the attribute's text has among `names`.
+  template <class Enum>
+  Enum choice(const char* name, std::initializer_list<std::string_view> names) const {
+    const nb::object value = object.attr(name);
+    const auto found = std::find(names.begin(), names.end(), nb::cast<std::string_view>(value));
+    require(found != names.end(), "a setting has an unknown value");
+    return Enum(found - names.begin());
+  }
+
+  // Never a converted copy, which would not outlive this call.
+  template <class T>
+  std::span<T> array(const char* name) const {
+    const nb::object value = object.attr(name);
+    if (value.is_none()) return {};
+    const auto array = nb::cast<nb::ndarray<T, nb::c_contig, nb::device::cpu>>(value, false);
+    return {array.data(), array.size()};
+  }
+
+  template <class Convert>
+  auto list(const char* name, Convert convert) const {
+    std::vector<decltype(convert(*this))> items;
+    for (nb::handle item : object.attr(name)) items.push_back(convert(Fields{item}));
+    return items;
+  }
+};
+
+Activation to_activation(Fields op) {
+  return op.choice<Activation>("activation", {"none", "silu", "gelu", "gelu_tanh", "relu", "tanh"});
+}
+
+Operation to_operation(Fields op) {
+  const std::string kind = Fields{op.object.type()}["__name__"];
+  if (kind == "Lookup") {
+    return Lookup{
+        op["out"],    op["table"], op.choice<Index>("index", {"token", "position", "segment"}),
+        op["offset"], op["scale"], op["accumulate"]};
+  }
+  if (kind == "Norm") {
+    return Norm{op["source"],  op["out"],      op["weight"], op.optional("bias"),
+                op["epsilon"], op["centered"], op["start"],  op["groups"]};
+  }
+  if (kind == "Linear") {
+    return Linear{op["source"],        op["out"],         op["matrix"],
+                  op.optional("bias"), to_activation(op), op["accumulate"]};
+  }
+  if (kind == "Add") return Add{op["source"], op["out"]};
+  if (kind == "Angles") return Angles{op["out"], op["frequencies"], op["scale"]};
+  if (kind == "Attend") {
+    return Attend{op["source"], op["out"],    op.optional("angles"), op["layer"],
+                  op["heads"],  op["window"], op["scale"],           op["soft_cap"]};
+  }
+  require(kind == "Experts", "an operation is of an unknown kind");
+  return Experts{op["source"], op["out"],         op["router"], op["up"],
+                 op["down"],   to_activation(op), op["chosen"], op["renormalize"]};
+}
+
+Report to_report(Fields report) {
+  return {report["top"],
+          report["token_ids"],
+          report.choice<Stage>("stage", {"raw", "tempered", "processed"}),
+          report["logits"],
+          report["ranks"],
+          report["entropy"],
+          report["temperature"]};
+}
+
+Scores to_scores(Fields owner, const Report& report, size_t rows) {
+  const nb::object object = owner.object.attr("scores");
+  const size_t first = unsigned(owner["row"]);
+  const auto rows_of = [&]<class T>(T, const char* name, size_t width) {
+    const std::span<T> array = Fields{object}.array<T>(name);
+    require(array.size() >= (first + rows) * width, "the scores have too little room");
+    return array.data() + first * width;
+  };
+  require(report.top >= 0, "a report has impossible settings");
+  return {rows_of(0.f, "values", 1),
+          rows_of(0, "ranks", 1),
+          rows_of(0, "top_ids", report.top),
+          rows_of(0.f, "top_values", report.top),
+          rows_of(0.f, "chosen", report.token_ids.size()),
+          rows_of(0.f, "entropy", 1)};
+}
+
+Span to_span(Fields span) {
+  return {span["tokens"], span["position"], span["blocks"], span.array<const float>("embeddings"),
+          span["second_segment"]};
+}
+
+Read to_read(Fields fields) {
+  Read read{fields["slots"], fields["targets"], to_report({fields["report"].value}), {}};
+  read.scores = to_scores(fields, read.report, read.slots.size());
+  return read;
+}
+
+Sampling to_sampling(Fields sampling) {
+  return {sampling["temperature"],
+          sampling["top_p"],
+          sampling["min_p"],
+          sampling["top_k"],
+          sampling["repetition_penalty"],
+          sampling["presence_penalty"],
+          sampling["frequency_penalty"],
+          sampling["logit_bias"]};
+}
+
+Draw to_draw(Fields fields) {
+  Draw draw{fields["slot"],
+            fields["position"],
+            fields["seed"],
+            to_sampling({fields["sampling"].value}),
+            fields["history"],
+            fields["prompt_length"],
+            fields["banned"],
+            fields.array<const uint32_t>("allowed"),
+            {},
+            {},
+            {}};
+  if (const nb::object report = fields["report"].value; !report.is_none()) {
+    draw.report = to_report({report});
+    draw.scores = to_scores(fields, *draw.report, 1);
+  }
+  if (const nb::handle process = fields["process"].value; !process.is_none()) {
+    draw.process = [process](std::span<float> logits) {
+      const nb::gil_scoped_acquire held;
+      // The processor gets a copy that Python owns, since it may keep what it is given.
+      const nb::object given =
+          nb::ndarray<nb::numpy, float>(logits.data(), {logits.size()}).cast(nb::rv_policy::copy);
+      const auto result = nb::cast<nb::ndarray<const float, nb::c_contig>>(process(given));
+      require(result.size() == logits.size(), "a processor changed the number of logits");
+      std::copy_n(result.data(), logits.size(), logits.data());
+    };
+  }
+  return draw;
+}
+
+Extract to_extract(Fields extract) {
+  return {extract["slots"], extract["head"], extract.array<float>("out")};
+}
+
+}  // namespace
+
+Format to_format(const std::string& dtype) {
+  require(dtype == "float32" || dtype == "bfloat16", "the dtype must be float32 or bfloat16");
+  return dtype == "float32" ? Format::float32 : Format::bfloat16;
+}
+
+CacheShape to_cache_shape(nb::handle object) {
+  const Fields program{object};
+  return {program["layers"], program["kv_heads"], program["head_size"], program["hidden_size"]};
+}
+
+Program to_program(nb::handle object) {
+  const Fields program{object};
+  return {program["widths"],     program.list("body", to_operation),
+          program["hidden"],     program.list("head", to_operation),
+          program["output"],     program.optional("vocabulary"),
+          program["logit_cap"],  program["causal"],
+          to_cache_shape(object)};
+}
+
+Step to_step(nb::handle object) {
+  const Fields step{object};
+  return {step["copies"], step.list("spans", to_span), step.list("reads", to_read),
+          step.list("draws", to_draw), step.list("extracts", to_extract)};
+}
+
+}  // namespace logprobe

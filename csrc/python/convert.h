@@ -1,0 +1,19 @@
+// Reads the Python dataclasses of logprobe.backends into their C++ twins.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string>
+
+#include "../program.h"
+#include "../step.h"
+
+namespace logprobe {
+
+Format to_format(const std::string& dtype);
+CacheShape to_cache_shape(nanobind::handle program);
+Program to_program(nanobind::handle program);
+// The result points into the step's arrays, so the step must outlive it.
+Step to_step(nanobind::handle step);
+
+}  // namespace logprobe

@@ -1,0 +1,86 @@
+// The extension module. Its Python signatures are in logprobe/backends/cpu/_native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "../isa.h"
+#include "../model.h"
+#include "../require.h"
+#include "convert.h"
+
+namespace nb = nanobind;
+using namespace logprobe;
+
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+void create_weights(Weights* self, const std::string& dtype,
+                    const std::vector<std::tuple<int, int, bool>>& matrices,
+                    const std::vector<int>& vectors) {
+  std::vector<MatrixShape> shapes;
+  for (auto [rows, columns, gated] : matrices) shapes.push_back({rows, columns, gated});
+  new (self) Weights(to_format(dtype), shapes, vectors);
+}
+
+void write_matrix(Weights& weights, int slot, int row, int column,
+                  const nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>& values) {
+  require(values.shape(0) <= INT32_MAX && values.shape(1) <= INT32_MAX, "too many values");
+  weights.matrix(slot).write(row, column, values.data(), int(values.shape(0)), int(values.shape(1)),
+                             values.stride(0), values.stride(1));
+}
+
+void write_vector(Weights& weights, int slot, size_t start,
+                  const nb::ndarray<const float, nb::c_contig, nb::device::cpu>& values) {
+  const std::span<float> vector = weights.vector(slot);
+  require(start <= vector.size() && values.size() <= vector.size() - start,
+          "the values lie outside the vector");
+  std::copy_n(values.data(), values.size(), vector.data() + start);
+}
+
+std::vector<int> run(Model& model, nb::handle object) {
+  const Step step = to_step(object);
+  const nb::gil_scoped_release unlocked;
+  return model.run(step);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // Engine threads may still hold models when the interpreter exits.
+  nb::set_leak_warnings(false);
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  module.def("block_bytes", [](nb::handle program, const std::string& dtype) {
+    return to_cache_shape(program).block_bytes(to_format(dtype));
+  });
+
+  nb::class_<Machine>(module, "Machine")
+      .def("__init__", [](Machine* self, const std::string& isa, int threads) {
+        new (self) Machine(kernels_named(isa), threads);
+      });
+
+  nb::class_<Weights>(module, "Weights")
+      .def("__init__", create_weights)
+      .def("write_matrix", write_matrix, Unlocked())
+      .def("write_vector", write_vector)
+      .def_prop_ro("bytes", &Weights::bytes);
+
+  nb::class_<Model>(module, "Model")
+      .def(
+          "__init__",
+          [](Model* self, Machine& machine, nb::handle program, Weights& weights, int blocks) {
+            new (self) Model(machine, to_program(program), weights, blocks);
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+      .def("run", run)
+      .def("release", &Model::release)
+      .def_prop_ro("head_rows", &Model::head_rows)
+      .def_ro("seconds", &Model::seconds);
+}

@@ -1,0 +1,70 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "scalar.h"
+
+namespace logprobe {
+namespace {
+
+void mask(const Draw& draw, std::span<float> logits) {
+  for (size_t word = 0; word < draw.allowed.size(); ++word) {
+    const size_t start = 32 * word, count = std::min<size_t>(32, logits.size() - start);
+    for (uint32_t refused = ~draw.allowed[word]; refused; refused &= refused - 1) {
+      const size_t bit = std::countr_zero(refused);
+      if (bit < count) logits[start + bit] = -INFINITY;
+    }
+  }
+  for (int id : draw.banned) logits[id] = -INFINITY;
+}
+
+void penalize(const Draw& draw, std::span<float> logits, RowScratch scratch) {
+  const Sampling& sampling = draw.sampling;
+  // For each id of the history, how often it was generated; -1 once it has been dealt with.
+  const auto count = [&](int id) -> int& { return scratch.tokens[id].id; };
+  for (int id : draw.history) count(id) = 0;
+  for (size_t i = draw.prompt_length; i < draw.history.size(); ++i) ++count(draw.history[i]);
+  for (int id : draw.history) {
+    const int times = std::exchange(count(id), -1);
+    if (times < 0) continue;
+    float& logit = logits[id];
+    logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+    if (times > 0) {
+      logit = logit - sampling.frequency_penalty * float(times) - sampling.presence_penalty;
+    }
+  }
+}
+
+}  // namespace
+
+int sample(const Kernels& kernels, const Draw& draw, std::span<float> logits, RowScratch scratch) {
+  const Sampling& sampling = draw.sampling;
+  float* values = logits.data();
+  const int size = int(logits.size());
+  if (kernels.count_above(values, size, -INFINITY, true) < size) return kNotFinite;
+
+  mask(draw, logits);
+  for (auto [id, bias] : sampling.bias) logits[id] += bias;
+  penalize(draw, logits, scratch);
+  if (sampling.temperature != 0 && sampling.temperature != 1) {
+    kernels.divide(values, sampling.temperature, values, size);
+  }
+  const float peak = kernels.maximum(values, size);
+  if (!std::isfinite(peak)) return peak < 0 ? kNothingAllowed : kNotFinite;
+  if (sampling.temperature == 0) return best_tokens(kernels, logits, 1, scratch)[0].id;
+
+  if (sampling.min_p > 0) kernels.cut(values, size, peak + float(logarithm(sampling.min_p)));
+  if (sampling.top_k > 0 && sampling.top_k < size) {
+    kernels.cut(values, size, best_tokens(kernels, logits, sampling.top_k, scratch).back().logit);
+  }
+  if (sampling.top_p < 1) {
+    const Distribution whole(kernels, logits, scratch);
+    if (!whole.valid()) return kNotFinite;
+    kernels.cut(values, size, whole.nucleus_floor(sampling.top_p));
+  }
+  const Distribution kept(kernels, logits, scratch);
+  return kept.valid() ? kept.draw(uniform(draw.seed, draw.position)) : kNotFinite;
+}
+
+}  // namespace logprobe

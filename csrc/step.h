@@ -1,0 +1,82 @@
+// One step's work: the twins of the types in logprobe/backends/step.py, which describes them.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace logprobe {
+
+struct Span {
+  std::vector<int> tokens;
+  int position;
+  std::vector<int> blocks;
+  std::span<const float> embeddings;
+  int second_segment;
+};
+
+enum class Stage { raw, tempered, processed };
+
+struct Report {
+  int top;
+  std::vector<int> token_ids;
+  Stage stage;
+  bool logits, ranks, entropy;
+  float temperature;
+};
+
+// Rows of the caller's arrays, from the first that this step fills.
+struct Scores {
+  float* values;
+  int* ranks;
+  int* top_ids;
+  float* top_values;
+  float* chosen;
+  float* entropy;
+};
+
+struct Read {
+  std::vector<int> slots, targets;
+  Report report;
+  Scores scores;
+};
+
+struct Sampling {
+  float temperature, top_p, min_p;
+  int top_k;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  std::vector<std::pair<int, float>> bias;
+};
+
+struct Draw {
+  int slot, position;
+  uint64_t seed;
+  Sampling sampling;
+  std::vector<int> history;
+  int prompt_length;
+  std::vector<int> banned;
+  std::span<const uint32_t> allowed;
+  std::function<void(std::span<float>)> process;
+  std::optional<Report> report;
+  Scores scores;
+};
+
+struct Extract {
+  std::vector<int> slots;
+  bool head;
+  std::span<float> out;
+};
+
+struct Step {
+  std::vector<std::pair<int, int>> copies;
+  std::vector<Span> spans;
+  std::vector<Read> reads;
+  std::vector<Draw> draws;
+  std::vector<Extract> extracts;
+};
+
+// What a draw gives in place of a token.
+constexpr int kNotFinite = -1, kNothingAllowed = -2;
+
+}  // namespace logprobe

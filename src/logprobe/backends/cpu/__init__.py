@@ -1,0 +1,49 @@
+"""The CPU back end, over the C++ module."""
+
+import os
+
+from logprobe.backends.cpu import _native
+from logprobe.backends.cpu.resources import available_cores, available_memory
+from logprobe.backends.program import Dtype, Program
+from logprobe.backends.protocol import Weights
+from logprobe.errors import ModelError
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+    return _native.instruction_sets()
+
+
+class CpuBackend:
+    block_tokens = _native.BLOCK_TOKENS
+
+    def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
+        supported = instruction_sets()
+        self.isa = isa or os.environ.get("LOGPROBE_ISA") or supported[0]
+        if self.isa not in supported:
+            raise ModelError(f"LOGPROBE_ISA is {self.isa!r}; this CPU runs {', '.join(supported)}")
+        self.threads = threads or available_cores()
+        self._machine = _native.Machine(self.isa, self.threads)
+
+    def describe(self) -> str:
+        return f"CPU, {self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def block_bytes(self, program: Program, dtype: Dtype) -> int:
+        return _native.block_bytes(program, dtype)
+
+    def allocate(self, program: Program, dtype: Dtype) -> _native.Weights:
+        matrices = [(slot.rows, slot.columns, slot.gated) for slot in program.matrices]
+        weights = _native.Weights(dtype, matrices, [slot.size for slot in program.vectors])
+        if weights.bytes > (free := available_memory()):
+            raise ModelError(
+                f"the weights take {weights.bytes / 1e9:.1f} GB in {dtype}, "
+                f"and {free / 1e9:.1f} GB of memory is free"
+            )
+        return weights
+
+    def start(self, program: Program, weights: Weights, blocks: int) -> _native.Model:
+        assert isinstance(weights, _native.Weights)
+        return _native.Model(self._machine, program, weights, blocks)

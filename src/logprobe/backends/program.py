@@ -1,0 +1,156 @@
+"""A model as data: a static list of operations over registers and weight slots.
+
+A register holds one float32 row for each token of a step. Operations name registers, matrices and
+vectors by number.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dtype = Literal["float32", "bfloat16"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "tanh"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Rows `start` to `start + count` of a checkpoint's tensor, once it is [outputs, inputs]."""
+
+    name: str
+    shape: tuple[int, ...]  # As stored.
+    start: int
+    count: int
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class MatrixSlot:
+    """Sources stacked by rows. A gated matrix has all gate rows first, then all up rows."""
+
+    sources: tuple[Source, ...]
+    columns: int
+    gated: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(source.count for source in self.sources)
+
+
+@dataclass(frozen=True)
+class VectorSlot:
+    sources: tuple[Source, ...]
+    offset: float = 0.0  # Added on loading.
+
+    @property
+    def size(self) -> int:
+        return sum(source.count for source in self.sources)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """out = scale * table[index + offset], or added to out."""
+
+    out: int
+    table: int
+    index: Literal["token", "position", "segment"]
+    offset: int
+    scale: float
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Layer norm if centered, else RMS norm, of `groups` weight-sized runs from column `start`."""
+
+    source: int
+    out: int
+    weight: int
+    bias: int | None
+    epsilon: float
+    centered: bool
+    start: int
+    groups: int
+
+
+@dataclass(frozen=True)
+class Linear:
+    """out = activation(matrix @ source + bias), times the up half if gated; or added to out."""
+
+    source: int
+    out: int
+    matrix: int
+    bias: int | None
+    activation: Activation
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class Add:
+    """out += source"""
+
+    source: int
+    out: int
+
+
+@dataclass(frozen=True)
+class Angles:
+    """out = scale * the cosines, then the sines, of position * frequencies."""
+
+    out: int
+    frequencies: tuple[float, ...]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Rotates the queries and keys of source = [queries, keys, values], caches, and attends."""
+
+    source: int
+    out: int
+    angles: int | None
+    layer: int
+    heads: int
+    window: int  # 0 for none.
+    scale: float
+    soft_cap: float  # 0 for none.
+
+
+@dataclass(frozen=True)
+class Experts:
+    """out = the sum, in expert order, of share * down(up(source)) over the chosen experts."""
+
+    source: int
+    out: int
+    router: int
+    up: tuple[int, ...]
+    down: tuple[int, ...]
+    activation: Activation
+    chosen: int
+    renormalize: bool
+
+
+Operation = Lookup | Norm | Linear | Add | Angles | Attend | Experts
+
+
+@dataclass(frozen=True)
+class Program:
+    widths: tuple[int, ...]
+    matrices: tuple[MatrixSlot, ...]
+    vectors: tuple[VectorSlot, ...]
+    body: tuple[Operation, ...]
+    hidden: int  # The register with the body's result, which is cached.
+    head: tuple[Operation, ...]  # From `hidden` to `output`.
+    output: int
+    vocabulary: int | None  # The matrix that gives logits.
+    logit_cap: float
+    causal: bool
+    layers: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def hidden_size(self) -> int:
+        return self.widths[self.hidden]
+
+    @property
+    def output_size(self) -> int:
+        return self.widths[self.output]

@@ -1,0 +1,39 @@
+"""What the layers above ask of a back end."""
+
+from typing import Protocol
+
+from logprobe.backends.program import Dtype, Program
+from logprobe.backends.step import Floats, Step
+
+
+class Weights(Protocol):
+    """A program's weight slots, filled piece by piece, from several threads if need be."""
+
+    def write_matrix(self, slot: int, row: int, column: int, values: Floats, /) -> None: ...
+
+    def write_vector(self, slot: int, start: int, values: Floats, /) -> None: ...
+
+
+class Runner(Protocol):
+    """A program with its weights and its cache memory."""
+
+    def run(self, step: Step, /) -> list[int]:
+        """Fills the step's arrays, and returns a token for each draw."""
+
+    def release(self, block: int, /) -> None:
+        """Gives a block's memory back until it is next written."""
+
+
+class Backend(Protocol):
+    block_tokens: int
+    threads: int
+
+    def describe(self) -> str: ...
+
+    def free_memory(self) -> int: ...
+
+    def block_bytes(self, program: Program, dtype: Dtype) -> int: ...
+
+    def allocate(self, program: Program, dtype: Dtype) -> Weights: ...
+
+    def start(self, program: Program, weights: Weights, blocks: int) -> Runner: ...

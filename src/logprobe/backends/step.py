@@ -1,0 +1,139 @@
+"""One step's work for a back end. A slot is block * block_tokens + the place in that block."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+Bitmask = NDArray[np.uint32]
+
+# What a draw gives in place of a token.
+NOT_FINITE = -1
+NOTHING_ALLOWED = -2
+NO_SECOND_SEGMENT = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What to report of each position's distribution, beside the actual token's value."""
+
+    top: int = 0
+    token_ids: Sequence[int] = ()
+    stage: Literal["raw", "tempered", "processed"] = "raw"
+    logits: bool = False
+    ranks: bool = False
+    entropy: bool = False
+    temperature: float = 1.0  # Of the tempered stage.
+
+
+@dataclass(slots=True)
+class Scores:
+    """A report's values, one row for each position."""
+
+    values: Floats
+    ranks: Ints
+    top_ids: Ints
+    top_values: Floats
+    chosen: Floats
+    entropy: Floats
+
+    @classmethod
+    def empty(cls, rows: int, report: Report) -> Self:
+        return cls(
+            np.zeros(rows, np.float32),
+            np.zeros(rows, np.int32),
+            np.zeros((rows, report.top), np.int32),
+            np.zeros((rows, report.top), np.float32),
+            np.zeros((rows, len(report.token_ids)), np.float32),
+            np.zeros(rows, np.float32),
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(p, name) for p in parts]) for name in cls.__slots__))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(*(getattr(self, name)[rows] for name in self.__slots__))
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = 0  # 0 for no cut.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Sequence[tuple[int, float]] = ()
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive tokens of one sequence to run through the layers."""
+
+    tokens: list[int]
+    position: int
+    blocks: list[int]
+    embeddings: Floats | None = None  # Rows that stand in for the first tokens.
+    second_segment: int = NO_SECOND_SEGMENT  # The position at which an encoder's pair divides.
+
+
+@dataclass(slots=True)
+class Read:
+    """Scores each target as the token after its slot, into `scores` from `row` on."""
+
+    slots: list[int]
+    targets: list[int]
+    report: Report
+    scores: Scores
+    row: int
+
+
+@dataclass(slots=True)
+class Draw:
+    """Samples the token at `position` from the slot before it."""
+
+    slot: int
+    position: int
+    seed: int
+    sampling: Sampling
+    report: Report | None = None
+    scores: Scores | None = None
+    row: int = 0
+    history: Sequence[int] = ()  # For the penalties: the prompt, then the output.
+    prompt_length: int = 0
+    banned: Sequence[int] = ()
+    allowed: Bitmask | None = None
+    process: Callable[[Floats], Floats] | None = None
+
+
+@dataclass(slots=True)
+class Extract:
+    """Copies out the slots' hidden states or, with `head`, the head's outputs for them."""
+
+    slots: list[int]
+    head: bool
+    out: Floats
+
+
+@dataclass(slots=True)
+class Step:
+    """Block copies (from, to) run first and in order, then the spans, then the rest."""
+
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+    draws: list[Draw] = field(default_factory=list)
+    extracts: list[Extract] = field(default_factory=list)

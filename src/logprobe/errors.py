@@ -1,0 +1,26 @@
+"""The errors that callers are meant to see."""
+
+
+class ModelError(Exception):
+    """A model cannot be loaded, or served with the settings given."""
+
+
+class RequestError(ValueError):
+    """A request cannot be served. `field` names the part at fault, if one is."""
+
+    status = 400
+
+    def __init__(self, field: str | None, problem: str) -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field = field
+        self.problem = problem
+
+
+class UnknownModelError(RequestError):
+    status = 404
+
+
+class EngineError(RequestError):
+    """The request was sound, but computing it failed."""
+
+    status = 500
