@@ -1,0 +1,42 @@
+"""GPT-NeoX and Pythia: partly rotary heads, and both branches from the same input."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+from logprobe.models.families.base import Family
+from logprobe.models.graph import Heads, Module, Value
+
+
+class GPTNeoX(Family):
+    defaults: ClassVar[dict[str, Any]] = {
+        "layer_norm_eps": 1e-5,
+        "max_position_embeddings": 2048,
+        "partial_rotary_factor": 0.25,
+    }
+    lm_head = "embed_out"
+    token_head = "classifier"
+
+    def backbone(self) -> Value:
+        graph, config, root = self.graph, self.config, self.graph.prefix("gpt_neox.")
+        width, count = config.size("hidden_size"), config.size("num_attention_heads")
+        heads, inner = Heads(count, count, width // count), config.size("intermediate_size")
+        activation, bias = (
+            config.activation("hidden_act", "gelu"),
+            config.get("attention_bias", True),
+        )
+        norm = partial(graph.norm, epsilon=config.number("layer_norm_eps"), centered=True)
+
+        h = graph.lookup(Module(f"{root}embed_in", config.size("vocab_size")), width)
+        angles = self.angles(heads.size)
+        for index in range(config.size("num_hidden_layers")):
+            name = f"{root}layers.{index}"
+            second_norm = partial(norm, h, f"{name}.post_attention_layernorm")
+            early = second_norm() if config.get("use_parallel_residual", True) else None
+            x = norm(h, f"{name}.input_layernorm")
+            x = graph.linear(x, heads.interleaved(f"{name}.attention.query_key_value"), bias=bias)
+            x = graph.attend(x, heads, angles)
+            graph.linear(x, Module(f"{name}.attention.dense", width), bias=bias, add_to=h)
+            up = Module(f"{name}.mlp.dense_h_to_4h", inner)
+            x = graph.linear(early or second_norm(), up, bias=True, activation=activation)
+            graph.linear(x, Module(f"{name}.mlp.dense_4h_to_h", width), bias=True, add_to=h)
+        return norm(h, f"{root}final_layer_norm")

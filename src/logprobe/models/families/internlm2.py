@@ -1,0 +1,24 @@
+"""InternLM2: Llama's arithmetic under other names, with one interleaved projection."""
+
+from logprobe.models.families.llama import Llama
+from logprobe.models.graph import Module, Value
+
+
+class InternLM2(Llama):
+    defaults = Llama.defaults | {"bias": True}
+    embeddings = "tok_embeddings"
+    lm_head = "output"
+
+    def layer(self, h: Value, name: str, index: int) -> None:
+        linear, bias = self.graph.linear, bool(self.config.get("bias"))
+        x = self.norm(h, f"{name}.attention_norm")
+        x = self.attend(
+            linear(x, self.heads.interleaved(f"{name}.attention.wqkv"), bias=bias), index
+        )
+        linear(x, Module(f"{name}.attention.wo", self.width), bias=bias, add_to=h)
+
+        size = self.config.size("intermediate_size")
+        gate, up = Module(f"{name}.feed_forward.w1", size), Module(f"{name}.feed_forward.w3", size)
+        x = self.norm(h, f"{name}.ffn_norm")
+        x = linear(x, gate, up, activation=self.activation, gated=True)
+        linear(x, Module(f"{name}.feed_forward.w2", self.width), add_to=h)

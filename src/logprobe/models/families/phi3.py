@@ -1,0 +1,16 @@
+"""Phi-3: Mistral with fused projections."""
+
+from logprobe.models.families.llama import Llama
+from logprobe.models.families.mistral import Mistral
+from logprobe.models.graph import Module, Value
+
+
+class Phi3(Mistral):
+    defaults = Llama.defaults | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
+
+    def project(self, x: Value, name: str) -> Value:
+        outputs = (self.heads.queries + 2 * self.heads.keys) * self.heads.size
+        return self.graph.linear(x, Module(f"{name}.qkv_proj", outputs))
+
+    def gate_and_up(self, name: str) -> list[Module]:
+        return [Module(f"{name}.gate_up_proj", 2 * self.config.size("intermediate_size"))]

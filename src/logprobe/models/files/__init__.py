@@ -1,0 +1,1 @@
+"""Finding and reading the files of a model. Nothing in them is ever executed."""

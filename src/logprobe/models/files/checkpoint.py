@@ -1,0 +1,89 @@
+"""Reads a checkpoint's tensors into a program's weight slots."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from logprobe.backends.program import Program, Source
+from logprobe.backends.protocol import Weights
+from logprobe.errors import ModelError
+from logprobe.models.files.archives import read_archive
+from logprobe.models.files.hub import WEIGHT_FILES, weight_files
+from logprobe.models.files.tensors import FLOATS, Tensor, TensorFileError, read_safetensors
+
+_PIECE_ELEMENTS = 1 << 18
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def read_tensors(file: Path | bytes) -> dict[str, Tensor]:
+    """The tensors of a file, or of a file's content, in either format."""
+    with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+        is_safetensors = stream.read(9)[8:] == b"{"
+        stream.seek(0)
+        return (read_safetensors if is_safetensors else read_archive)(stream, file)
+
+
+def open_checkpoint(folder: Path) -> dict[str, Tensor]:
+    if not (files := weight_files(folder)):
+        raise ModelError(f"{folder} has no {' and no '.join(WEIGHT_FILES)}")
+    tensors = {}
+    for file in files:
+        try:
+            tensors.update(read_tensors(file))
+        except (OSError, TensorFileError) as error:
+            raise ModelError(f"{file} cannot be read: {error}") from error
+    for old, new in _OLD_NAMES.items():
+        tensors |= {name.replace(old, new): t for name, t in tensors.items() if name.endswith(old)}
+    return tensors
+
+
+def check_tensors(program: Program, tensors: Mapping[str, Tensor]) -> None:
+    sources = [source for matrix in program.matrices for source in matrix.sources]
+    for source in sources + [source for vector in program.vectors for source in vector.sources]:
+        if (tensor := tensors.get(source.name)) is None:
+            raise ModelError(f"the checkpoint has no tensor {source.name}")
+        if tensor.dtype not in FLOATS:
+            raise ModelError(
+                f"the tensor {source.name} is {tensor.dtype}: quantised weights are not supported"
+            )
+        if tensor.shape != source.shape:
+            raise ModelError(
+                f"the tensor {source.name} has the shape {list(tensor.shape)}, "
+                f"and the config calls for {list(source.shape)}"
+            )
+
+
+def load_weights(
+    program: Program, tensors: Mapping[str, Tensor], weights: Weights, threads: int
+) -> None:
+    """Fills `weights` from tensors that have passed `check_tensors`."""
+    for slot, vector in enumerate(program.vectors):
+        parts = [tensors[s.name].rows(s.start, s.count).ravel() for s in vector.sources]
+        weights.write_vector(slot, 0, np.concatenate(parts) + np.float32(vector.offset))
+
+    def pieces() -> Iterator[Callable[[], None]]:
+        for slot, matrix in enumerate(program.matrices):
+            row = 0
+            for source in matrix.sources:
+                tensor = tensors[source.name]
+                total = matrix.columns if source.transposed else source.count
+                # A strided tensor has to be read whole.
+                step = total if tensor.strides else max(2, _PIECE_ELEMENTS // tensor.row_size)
+                for first in range(0, total, step):
+                    yield partial(write, slot, row, source, first, min(step, total - first))
+                row += source.count
+
+    def write(slot: int, row: int, source: Source, first: int, count: int) -> None:
+        tensor = tensors[source.name]
+        if source.transposed:
+            values = tensor.rows(first, count).T[source.start : source.start + source.count]
+            weights.write_matrix(slot, row, first, values)
+        else:
+            weights.write_matrix(slot, row + first, 0, tensor.rows(source.start + first, count))
+
+    with ThreadPoolExecutor(min(threads, 16)) as pool:
+        list(pool.map(lambda piece: piece(), pieces()))
