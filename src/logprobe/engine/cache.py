@@ -1,0 +1,218 @@
+"""The paged prefix cache, matched to the token. It holds indices; the back end holds the memory.
+
+Blocks form a tree. A block's identity is its keys (token ids, or digests of embedding rows) under
+its parent, and so covers all that came before it; the roots tell models, weights and salts apart.
+"""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+_KEYS = attrgetter("keys")
+
+
+@dataclass(eq=False)
+class Store:
+    """One model's blocks."""
+
+    block_bytes: int
+    give_back: Callable[[int], None]
+    spare: list[int] = field(default_factory=list)  # Empty, but still in memory.
+    released: list[int] = field(default_factory=list)
+    created: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    store: Store
+    index: int
+    parent: Hashable
+    keys: tuple[int, ...] = ()  # What others can find in it. Its writer may have added more.
+    users: int = 0
+    writer: "Table | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class Table:
+    """The blocks of one sequence. With no root, they are never shared."""
+
+    store: Store
+    root: Hashable | None
+    blocks: list[Block] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)
+    length: int = 0  # Computed positions.
+    published: int = 0
+
+    def parent(self, depth: int) -> Hashable:
+        return self.blocks[depth - 1] if depth else self.root
+
+
+class BlockCache:
+    """All models' blocks under one budget. Blocks that nobody holds leave oldest first."""
+
+    def __init__(self, budget: int, block_tokens: int) -> None:
+        self.budget = budget
+        self.block_tokens = block_tokens
+        self.held_bytes = 0
+        self.resident_bytes = 0
+        self.stores: list[Store] = []
+        # Sorted by keys, which puts the longest common prefix beside the place of insertion.
+        self._children: dict[Hashable, list[Block]] = {}
+        # Tables let go tail first, so a block never leaves before its descendants.
+        self._idle: OrderedDict[Block, None] = OrderedDict()
+
+    def match(self, table: Table, keys: Sequence[int]) -> None:
+        """Extends the table over as many keys as others have computed."""
+        size = self.block_tokens
+        while table.root is not None and table.length < len(keys):
+            depth = table.length // size
+            wanted = tuple(keys[depth * size : (depth + 1) * size])
+            block, shared = self._closest(table.parent(depth), wanted)
+            if block is None or depth * size + shared <= table.length:
+                return
+            self._truncate(table, depth)
+            self._append(table, block)
+            table.length = table.published = depth * size + shared
+
+    def frontier(self, table: Table, keys: Sequence[int]) -> Hashable:
+        """Equal for two tables that are about to compute the same position of the same prefix."""
+        depth = table.length // self.block_tokens
+        return table.parent(depth), tuple(keys[depth * self.block_tokens : table.length + 1])
+
+    def has_room(self, table: Table, end: int) -> bool:
+        """Whether `reserve` would succeed."""
+        needed = -(-end // self.block_tokens) - len(table.blocks)
+        # A shared tail needs a copy, unless the table is the only one that holds it.
+        if end > table.length and self._must_copy(table) and table.blocks[-1].users > 1:
+            needed += 1
+        return self.held_bytes + needed * table.store.block_bytes <= self.budget
+
+    def reserve(self, table: Table, end: int, copies: list[tuple[int, int]]) -> None:
+        """Makes positions up to `end` writable. The caller runs `copies`, in order, first."""
+        source = None
+        if self._must_copy(table):
+            source = table.indices[-1]
+            self._truncate(table, len(table.blocks) - 1)
+            table.published = len(table.blocks) * self.block_tokens
+        elif table.length % self.block_tokens:
+            table.blocks[-1].writer = table
+        while len(table.blocks) * self.block_tokens < end:
+            index = self._allocate(table.store)
+            self._append(table, Block(table.store, index, None, writer=table))
+            if source is not None:
+                copies.append((source, index))
+                source = None
+
+    def publish(self, table: Table, keys: Sequence[int]) -> None:
+        """Lets others find what the table has computed."""
+        size = self.block_tokens
+        if table.root is None or table.published == table.length:
+            return
+        for depth in range(table.published // size, -(-table.length // size)):
+            block = table.blocks[depth]
+            content = tuple(keys[depth * size : min(table.length, (depth + 1) * size)])
+            twin, shared = self._closest(table.parent(depth), content)
+            if twin is not None and shared == size:
+                # Two sequences computed the same block; their descendants belong under one.
+                self._hold(twin)
+                self._let_go(block, table)
+                table.blocks[depth], table.indices[depth] = twin, twin.index
+            elif shared < len(content):
+                self._unlist(block)
+                block.parent, block.keys = table.parent(depth), content
+                insort(self._children.setdefault(block.parent, []), block, key=_KEYS)
+        table.published = table.length
+
+    def release(self, table: Table, keys: Sequence[int]) -> None:
+        self.publish(table, keys)
+        self._truncate(table, 0)
+        table.length = table.published = 0
+
+    def trim(self, table: Table) -> None:
+        """Lets go of blocks that were reserved and hold nothing."""
+        self._truncate(table, -(-table.length // self.block_tokens))
+
+    def clear(self) -> None:
+        """Forgets every block that nobody holds."""
+        while self._idle:
+            self._evict()
+
+    def _closest(self, parent: Hashable, wanted: tuple[int, ...]) -> tuple[Block | None, int]:
+        siblings = self._children.get(parent, ())
+        place = bisect_left(siblings, wanted, key=_KEYS)
+        best, longest = None, 0
+        for block in reversed(siblings[max(0, place - 1) : place + 1]):
+            if block.keys == wanted:
+                return block, len(wanted)
+            pairs = enumerate(zip(block.keys, wanted, strict=False))
+            shared = next((i for i, (a, b) in pairs if a != b), min(len(block.keys), len(wanted)))
+            if shared > longest:
+                best, longest = block, shared
+        return best, longest
+
+    def _must_copy(self, table: Table) -> bool:
+        """A partial tail can be continued in place by its writer, or from its very end."""
+        filled = table.length % self.block_tokens
+        if not filled:
+            return False
+        tail = table.blocks[-1]
+        return tail.writer is not table and (tail.writer is not None or len(tail.keys) != filled)
+
+    def _append(self, table: Table, block: Block) -> None:
+        self._hold(block)
+        table.blocks.append(block)
+        table.indices.append(block.index)
+
+    def _truncate(self, table: Table, count: int) -> None:
+        while len(table.blocks) > count:
+            table.indices.pop()
+            self._let_go(table.blocks.pop(), table)
+
+    def _hold(self, block: Block) -> None:
+        if not block.users:
+            self._idle.pop(block, None)
+            self.held_bytes += block.store.block_bytes
+        block.users += 1
+
+    def _let_go(self, block: Block, table: Table) -> None:
+        if block.writer is table:
+            block.writer = None
+        block.users -= 1
+        if block.users:
+            return
+        self.held_bytes -= block.store.block_bytes
+        if block.keys:
+            self._idle[block] = None
+        else:
+            block.store.spare.append(block.index)
+
+    def _unlist(self, block: Block) -> None:
+        if not block.keys:
+            return
+        siblings = self._children[block.parent]
+        del siblings[siblings.index(block, bisect_left(siblings, block.keys, key=_KEYS))]
+        if not siblings:
+            del self._children[block.parent]
+
+    def _evict(self) -> None:
+        block, _ = self._idle.popitem(last=False)
+        self._unlist(block)
+        block.store.spare.append(block.index)
+
+    def _allocate(self, store: Store) -> int:
+        while not store.spare and self.resident_bytes + store.block_bytes > self.budget:
+            if other := next((each for each in self.stores if each.spare), None):
+                other.released.append(other.spare.pop())
+                other.give_back(other.released[-1])
+                self.resident_bytes -= other.block_bytes
+            else:
+                self._evict()
+        if store.spare:
+            return store.spare.pop()
+        self.resident_bytes += store.block_bytes
+        if store.released:
+            return store.released.pop()
+        store.created += 1
+        return store.created - 1

@@ -1,0 +1,93 @@
+"""The thread that steps all models. Other threads reach it only through commands."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from logprobe.engine.request import Request, Update
+from logprobe.engine.scheduler import Scheduler
+from logprobe.errors import EngineError
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.failure: EngineError | None = None
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._closing = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, batch: Sequence[Request]) -> None:
+        """Every request gets a last update, whatever happens."""
+        sequences = [self.scheduler.prepare(request) for request in batch]
+        self._send(lambda: self.scheduler.add(sequences))
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        """Ends those still running within a step. They deliver what they have."""
+        self._commands.put(lambda: self.scheduler.abort(requests))
+
+    def call(self, action: Callable[[], Result]) -> Result:
+        """Runs `action` between two steps, and waits for it."""
+        future: Future[Result] = Future()
+
+        def command() -> None:
+            try:
+                future.set_result(action())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._send(command)
+        return future.result()
+
+    def close(self) -> None:
+        self._commands.put(None)
+        self._thread.join()
+
+    def _send(self, command: Callable[[], object]) -> None:
+        with self._closing:
+            if self.failure:
+                raise self.failure
+            self._commands.put(command)
+
+    def _run(self) -> None:
+        failure = EngineError(None, "the engine has stopped")
+        try:
+            while self._obey():
+                self._step()
+        except BaseException as error:
+            log.exception("the engine died")
+            failure = EngineError(None, f"the engine died: {error!r}")
+        with self._closing:
+            self.failure = failure
+        try:
+            while not self._commands.empty():
+                if command := self._commands.get():
+                    command()
+        finally:
+            for request in list(self.scheduler.sequences):
+                request.deliver(Update(request.index, finish_reason="error", error=failure))
+
+    def _obey(self) -> bool:
+        """Runs the commands that have come, and sleeps on the queue while there is no work."""
+        while not (self.scheduler.sequences and self._commands.empty()):
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+        return True
+
+    def _step(self) -> None:
+        plan = self.scheduler.plan()
+        if plan is None:
+            raise RuntimeError("no request can move")
+        start = time.perf_counter()
+        drawn = plan.lane.runner.run(plan.step)
+        plan.lane.seconds += time.perf_counter() - start
+        self.scheduler.commit(plan, drawn)

@@ -1,0 +1,98 @@
+"""The engine's one request type, and the updates that answer it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+from logprobe.backends.step import NO_SECOND_SEGMENT, Bitmask, Floats, Report, Sampling, Scores
+from logprobe.errors import RequestError
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+# Called with the prompt's ids, the output's ids and the logits.
+LogitsProcessor = Callable[[list[int], list[int], Floats], Floats]
+
+
+class Transcript(Protocol):
+    """The text of an output, which may end it."""
+
+    def add(self, token: int, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completes, if any."""
+
+    def add_stop_token(self, token: int) -> None: ...
+
+    def take(self, final: bool) -> tuple[str, list[int]]:
+        """The text that is settled since the last call, and the new tokens' offsets."""
+
+
+class Constraint(Protocol):
+    """A grammar's state."""
+
+    def allowed(self) -> Bitmask: ...
+
+    def advance(self, token: int) -> bool:
+        """Returns whether this token ends the output."""
+
+
+@dataclass(slots=True)
+class Update:
+    """What is new for one request. Prompt scores come in its first update, states in its last."""
+
+    index: int
+    token_ids: list[int] = field(default_factory=list)
+    scores: Scores | None = None
+    text: str = ""
+    offsets: list[int] = field(default_factory=list)  # Of the tokens, in the whole output's text.
+    prompt_scores: Scores | None = None
+    states: Floats | None = None
+    cached_tokens: int = 0
+    preemptions: int = 0
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None  # The stop token or string.
+    error: RequestError | None = None
+
+
+def fold(updates: Sequence[Update]) -> Update:
+    """Consecutive updates of one request as one. A whole reply is the fold of its stream."""
+    if len(updates) == 1:
+        return updates[0]
+    scores = [update.scores for update in updates if update.scores is not None]
+    return replace(
+        updates[-1],
+        token_ids=[token for update in updates for token in update.token_ids],
+        scores=Scores.join(scores) if scores else None,
+        text="".join(update.text for update in updates),
+        offsets=[offset for update in updates for offset in update.offsets],
+        prompt_scores=updates[0].prompt_scores,
+    )
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One sequence to compute. Scoring asks for no new tokens; a reward asks for states."""
+
+    model: int
+    prompt: list[int]
+    deliver: Callable[[Update], None]  # Called on the engine's thread.
+    index: int = 0
+    stream: bool = False  # If not, updates are held back until the last.
+    priority: int = 0
+    salt: str | None = None
+    embeddings: Floats | None = None  # One row for each token of the prompt, in its place.
+    second_segment: int = NO_SECOND_SEGMENT
+
+    prompt_report: Report | None = None
+    first_scored: int = 1  # The position at which the prompt's scores begin.
+    state_positions: Sequence[int] = ()  # Ascending. Those never computed are left out.
+    through_head: bool = False
+
+    max_tokens: int = 0
+    min_tokens: int = 0
+    seed: int = 0
+    sampling: Sampling = field(default_factory=Sampling)
+    report: Report | None = None
+    stop_ids: frozenset[int] = frozenset()
+    allowed: Bitmask | None = None
+    banned_sequences: Sequence[list[int]] = ()
+    processors: Sequence[LogitsProcessor] = ()
+    transcript: Transcript | None = None
+    constraint: Constraint | None = None

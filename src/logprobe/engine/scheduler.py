@@ -1,0 +1,233 @@
+"""Decides what each step computes.
+
+One rule: a sequence has known tokens and computed tokens, and a step spends one budget on the gaps,
+in queue order. Decoding is a gap of 1, a cache hit is a head start, and a preempted sequence has
+its gap again.
+"""
+
+import heapq
+import itertools
+from bisect import insort
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from logprobe.backends.program import Program
+from logprobe.backends.protocol import Runner
+from logprobe.backends.step import Step
+from logprobe.engine.cache import BlockCache, Store, Table
+from logprobe.engine.request import Request
+from logprobe.engine.sequence import Sequence
+
+_ORDER = attrgetter("order")
+# A fully cached prompt has no gap, so reading the head has a budget of its own. A row of the head
+# costs a fraction of a token, and nearly nothing from a summary.
+_HEAD_ROWS_PER_TOKEN = 8
+
+
+@dataclass(eq=False)
+class Lane:
+    """One model and its queue."""
+
+    program: Program
+    runner: Runner
+    store: Store
+    epoch: int = 0  # Raising it makes all that is cached unreachable.
+    seconds: float = 0.0
+    running: list[Sequence] = field(default_factory=list)
+    waiting: list[tuple[tuple[int, ...], Sequence]] = field(default_factory=list)
+
+
+@dataclass
+class Plan:
+    lane: Lane
+    step: Step = field(default_factory=Step)
+    advancing: list[tuple[Sequence, int]] = field(default_factory=list)  # With the new length.
+    drawing: list[Sequence] = field(default_factory=list)
+    ending: list[Sequence] = field(default_factory=list)  # They draw nothing.
+
+
+@dataclass
+class Counts:
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    steps: int = 0
+
+
+class Scheduler:
+    def __init__(self, cache: BlockCache, max_sequences: int, max_step_tokens: int) -> None:
+        self.cache = cache
+        self.lanes: list[Lane] = []
+        self.sequences: dict[Request, Sequence] = {}
+        self.counts = Counts()
+        self._max_sequences = max_sequences
+        self._max_step_tokens = max_step_tokens
+        self._serials = itertools.count()
+        self._clock = 0
+
+    def add_model(self, program: Program, runner: Runner, block_bytes: int) -> int:
+        store = Store(block_bytes, runner.release)
+        self.cache.stores.append(store)
+        self.lanes.append(Lane(program, runner, store))
+        return len(self.lanes) - 1
+
+    def prepare(self, request: Request) -> Sequence:
+        """Safe on any thread."""
+        lane = self.lanes[request.model]
+        return Sequence(request, Table(lane.store, None), self.cache.block_tokens, lane.program)
+
+    def add(self, batch: Iterable[Sequence]) -> None:
+        """Queues a batch fairly: each member starts, on a clock of tokens, where the one before
+        it ends, so a small request that comes later passes most of a large batch."""
+        start = self._clock
+        for sequence in batch:
+            request = sequence.request
+            lane = self.lanes[request.model]
+            if not lane.running and not lane.waiting:  # Idleness earns no credit.
+                lane.seconds = min((other.seconds for other in self._busy()), default=0.0)
+            sequence.order = (request.priority, start, next(self._serials))
+            start += sequence.prompt_length + request.max_tokens
+            self.sequences[request] = sequence
+            heapq.heappush(lane.waiting, (sequence.order, sequence))
+
+    def _busy(self) -> list[Lane]:
+        return [lane for lane in self.lanes if lane.running or lane.waiting]
+
+    def plan(self) -> Plan | None:
+        """A step for the model that has had the least time and can move."""
+        for lane in self.lanes:
+            while lane.waiting and len(lane.running) < self._max_sequences:
+                order, sequence = heapq.heappop(lane.waiting)
+                self._clock = max(self._clock, order[1])
+                insort(lane.running, sequence, key=_ORDER)
+        for lane in sorted(self._busy(), key=attrgetter("seconds")):
+            plan = self._plan(lane)
+            if (
+                plan.advancing
+                or plan.drawing
+                or plan.ending
+                or plan.step.reads
+                or plan.step.extracts
+            ):
+                return plan
+        return None
+
+    def _plan(self, lane: Lane) -> Plan:
+        plan, cache = Plan(lane), self.cache
+        tokens, rows = self._max_step_tokens, self._max_step_tokens * _HEAD_ROWS_PER_TOKEN
+        claimed: set[Hashable] = set()
+        full = False
+        for sequence in lane.running:
+            table, known = sequence.table, len(sequence.tokens)
+            if tokens <= 0 or rows <= 0:
+                break
+            if not table.blocks and (full or not self._start(lane, sequence)):
+                full = True  # Those behind it wait too, or it might never find room.
+                continue
+            if sequence.catching_up and table.root is not None:
+                self._match(sequence)
+                if table.length < known:
+                    frontier = cache.frontier(table, sequence.tokens)
+                    if frontier in claimed:
+                        continue  # Another is computing these very tokens; copy them next step.
+                    claimed.add(frontier)
+
+            end = min(known, table.length + tokens)
+            if end < known and not lane.program.causal:
+                if plan.advancing:
+                    break
+                end = known  # An encoder's sequence cannot be cut.
+            if end > table.length:
+                if not self._make_room(sequence, end):
+                    break
+                cache.reserve(table, end, plan.step.copies)
+                plan.step.spans.append(sequence.span(end))
+                plan.advancing.append((sequence, end))
+                tokens -= end - table.length
+
+            used, complete = sequence.read(plan.step, end, rows)
+            rows -= used
+            if complete and end == known and sequence.request.max_tokens:
+                plan.step.draws.append(sequence.draw())
+                plan.drawing.append(sequence)
+                rows -= 1
+            elif complete and end == known:
+                plan.ending.append(sequence)
+        return plan
+
+    def _start(self, lane: Lane, sequence: Sequence) -> bool:
+        """Only if all its known tokens fit: starting and being preempted again is wasted work."""
+        table, cached = sequence.table, sequence.cached_tokens
+        table.root = (lane, lane.epoch, sequence.request.salt) if lane.program.causal else None
+        self._match(sequence)
+        first = min(other.running[0].order for other in self.lanes if other.running)
+        if sequence.order == first or self.cache.has_room(table, len(sequence.tokens)):
+            return True
+        self.cache.release(table, sequence.tokens)
+        sequence.cached_tokens = cached
+        return False
+
+    def _match(self, sequence: Sequence) -> None:
+        before = sequence.table.length
+        self.cache.match(sequence.table, sequence.tokens)
+        if not sequence.preemptions:
+            sequence.cached_tokens += sequence.table.length - before
+
+    def _make_room(self, sequence: Sequence, end: int) -> bool:
+        """Preempts from the back of the queue. Its front always gets room, so every request ends."""
+        while not self.cache.has_room(sequence.table, end):
+            holders = (s for lane in self.lanes for s in lane.running if s.table.blocks)
+            victim = max(holders, key=_ORDER, default=sequence)
+            if victim.order <= sequence.order:
+                return False
+            self.cache.release(victim.table, victim.tokens)
+            victim.catching_up = True
+            victim.preemptions += 1
+            self.counts.preemptions += 1
+        return True
+
+    def commit(self, plan: Plan, drawn: list[int]) -> None:
+        """Takes the results of a step that has run."""
+        size = self.cache.block_tokens
+        self.counts.steps += 1
+        self.counts.generated_tokens += len(drawn)
+        for sequence, end in plan.advancing:
+            table = sequence.table
+            self.counts.computed_tokens += end - table.length
+            table.length = end
+            if sequence.catching_up or end // size > table.published // size:
+                self.cache.publish(table, sequence.tokens)
+        for sequence, token in zip(plan.drawing, drawn, strict=True):
+            sequence.catching_up = False
+            sequence.accept(token)
+        for sequence in plan.ending:
+            sequence.finish_reason = "length"
+        self.settle(plan.drawing + plan.ending)
+
+    def settle(self, sequences: list[Sequence]) -> None:
+        """Delivers what is new, and removes those that have ended."""
+        ended: set[Lane] = set()
+        for sequence in sequences:
+            sequence.deliver()
+            if sequence.finish_reason:
+                self.cache.release(sequence.table, sequence.tokens)
+                del self.sequences[sequence.request]
+                ended.add(self.lanes[sequence.request.model])
+        for lane in ended:
+            lane.running = [sequence for sequence in lane.running if not sequence.finish_reason]
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        sequences = [self.sequences[request] for request in requests if request in self.sequences]
+        for sequence in sequences:
+            sequence.finish_reason = sequence.finish_reason or "abort"
+        self.settle(sequences)
+        for lane in self.lanes if sequences else ():
+            lane.waiting = [entry for entry in lane.waiting if not entry[1].finish_reason]
+            heapq.heapify(lane.waiting)
+
+    def flush(self) -> None:
+        """Requests that start from now on find nothing in the cache."""
+        for lane in self.lanes:
+            lane.epoch += 1
+        self.cache.clear()

@@ -1,0 +1,196 @@
+"""The state of one request: what it asks of a step, and what it makes of the result."""
+
+import hashlib
+
+import numpy as np
+
+from logprobe.backends.program import Program
+from logprobe.backends.step import (
+    NOTHING_ALLOWED,
+    Draw,
+    Extract,
+    Floats,
+    Read,
+    Scores,
+    Span,
+    Step,
+)
+from logprobe.engine.cache import Table
+from logprobe.engine.request import FinishReason, Request, Update
+from logprobe.errors import EngineError, RequestError
+
+_NOT_FINITE = "the model computed NaN or infinity for this input"
+
+
+def _row_key(row: Floats) -> int:
+    """Negative, so that it is no token's id."""
+    return ~int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=16).digest())
+
+
+class Sequence:
+    def __init__(self, request: Request, table: Table, block_tokens: int, program: Program) -> None:
+        self.request = request
+        self.table = table
+        self.order: tuple[int, ...] = ()
+        rows = request.embeddings
+        self.tokens = list(request.prompt) if rows is None else [_row_key(row) for row in rows]
+        self.prompt_length = len(self.tokens)
+        self.catching_up = True  # With the known tokens, at the start and after a preemption.
+        self.cached_tokens = 0
+        self.preemptions = 0
+        self.finish_reason: FinishReason | None = None
+        self._stop_reason: int | str | None = None
+        self._error: RequestError | None = None
+        self._block_tokens = block_tokens
+        self._delivered: int | None = None
+        self._scored = request.first_scored if request.prompt_report else self.prompt_length
+        self._extracted = 0
+
+        self._prompt_scores = self._scores = self._states = None
+        if request.prompt_report:
+            rows_scored = max(0, self.prompt_length - request.first_scored)
+            self._prompt_scores = Scores.empty(rows_scored, request.prompt_report)
+        if request.report:
+            self._scores = Scores.empty(request.max_tokens, request.report)
+        if request.state_positions:
+            width = program.output_size if request.through_head else program.hidden_size
+            self._states = np.zeros((len(request.state_positions), width), np.float32)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def _slot(self, position: int) -> int:
+        size = self._block_tokens
+        return self.table.indices[position // size] * size + position % size
+
+    def span(self, end: int) -> Span:
+        request, start = self.request, self.table.length
+        span = Span(self.tokens[start:end], start, self.table.indices, None, request.second_segment)
+        if request.embeddings is not None and start < self.prompt_length:
+            span.tokens = [max(token, 0) for token in span.tokens]
+            span.embeddings = request.embeddings[start:end]
+        return span
+
+    def read(self, step: Step, computed: int, budget: int) -> tuple[int, bool]:
+        """Asks for the prompt scores and states that `computed` positions allow, within a budget.
+
+        Returns the rows asked for, and whether that is all of them.
+        """
+        request, rows, complete = self.request, 0, True
+        if request.prompt_report and self._prompt_scores is not None:
+            start, limit = self._scored, min(self.prompt_length, computed + 1)
+            self._scored = end = max(start, min(limit, start + budget))
+            rows, complete = end - start, end >= limit
+            if rows:
+                slots = [self._slot(position) for position in range(start - 1, end - 1)]
+                targets, row = self.tokens[start:end], start - request.first_scored
+                step.reads.append(
+                    Read(slots, targets, request.prompt_report, self._prompt_scores, row)
+                )
+        if self._states is not None:
+            start = self._extracted
+            wanted = request.state_positions[start : start + budget - rows + 1]
+            slots = [self._slot(position) for position in wanted if position < computed]
+            if len(slots) > budget - rows:
+                slots, complete = slots[:-1], False
+            self._extracted += len(slots)
+            rows += len(slots)
+            out = self._states[start : self._extracted]
+            step.extracts.append(Extract(slots, request.through_head, out))
+        return rows, complete
+
+    def draw(self) -> Draw:
+        request, position = self.request, len(self.tokens)
+        draw = Draw(
+            self._slot(position - 1),
+            position,
+            request.seed,
+            request.sampling,
+            request.report,
+            self._scores,
+            self.generated,
+            allowed=request.allowed,
+        )
+        if request.sampling.penalizes:
+            known = 0 if request.embeddings is None else self.prompt_length
+            draw.history, draw.prompt_length = self.tokens[known:], self.prompt_length - known
+        if request.banned_sequences or self.generated < request.min_tokens:
+            draw.banned = self._banned()
+        if request.constraint:
+            try:
+                mask = request.constraint.allowed()
+            except RequestError as error:
+                self.fail(error)
+            else:
+                draw.allowed = mask if request.allowed is None else mask & request.allowed
+        if request.processors:
+            draw.process = self._process
+        return draw
+
+    def _banned(self) -> list[int]:
+        banned = list(self.request.stop_ids) if self.generated < self.request.min_tokens else []
+        for *lead, last in self.request.banned_sequences:
+            if len(lead) <= self.generated and self.tokens[len(self.tokens) - len(lead) :] == lead:
+                banned.append(last)
+        return banned
+
+    def _process(self, logits: Floats) -> Floats:
+        result = logits
+        try:
+            for processor in self.request.processors:
+                output = self.tokens[self.prompt_length :]
+                result = processor(list(self.request.prompt), output, result)
+            return np.ascontiguousarray(result, np.float32).reshape(logits.shape)
+        except Exception as error:  # It is the caller's code, and must fail alone.
+            self.fail(RequestError("logits_processors", f"a processor failed: {error!r}"))
+            return np.zeros(logits.shape, np.float32)
+
+    def accept(self, token: int) -> None:
+        """Takes the result of a draw."""
+        request = self.request
+        if self.finish_reason:
+            return
+        if token < 0:
+            nothing = RequestError(None, "the request's constraints leave no token to sample")
+            self.fail(nothing if token == NOTHING_ALLOWED else EngineError(None, _NOT_FINITE))
+            return
+        self.tokens.append(token)
+        if token in request.stop_ids or (request.constraint and request.constraint.advance(token)):
+            if request.transcript:
+                request.transcript.add_stop_token(token)
+            self._stop_reason = token
+        elif request.transcript:
+            self._stop_reason = request.transcript.add(token, self.generated > request.min_tokens)
+        if self._stop_reason is not None:
+            self.finish_reason = "stop"
+        elif self.generated == request.max_tokens:
+            self.finish_reason = "length"
+
+    def fail(self, error: RequestError) -> None:
+        self.finish_reason, self._error = "error", error
+
+    def deliver(self) -> None:
+        """Hands over what is new, if the request wants it yet."""
+        request, final = self.request, self.finish_reason is not None
+        if not (final or request.stream):
+            return
+        first, start, end = self._delivered is None, self._delivered or 0, self.generated
+        self._delivered = end
+        update = Update(request.index, self.tokens[self.prompt_length + start :])
+        if self._scores is not None:
+            update.scores = self._scores[start:end]
+        if request.transcript:
+            update.text, update.offsets = request.transcript.take(final)
+        if first and self._prompt_scores is not None:
+            update.prompt_scores = self._prompt_scores[: self._scored - request.first_scored]
+            if np.isnan(update.prompt_scores.values).any():
+                self.fail(EngineError(None, _NOT_FINITE))
+        if final and self._states is not None:
+            update.states = self._states[: self._extracted]
+            if not np.isfinite(update.states).all():
+                self.fail(EngineError(None, _NOT_FINITE))
+        update.cached_tokens, update.preemptions = self.cached_tokens, self.preemptions
+        update.finish_reason, update.stop_reason = self.finish_reason, self._stop_reason
+        update.error = self._error
+        request.deliver(update)
