@@ -16,7 +16,7 @@ class RequestError(ValueError):
         self.problem = problem
 
 
-class UnknownModelError(RequestError):
+class NotFoundError(RequestError):
     status = 404
 
 
@@ -24,3 +24,7 @@ class EngineError(RequestError):
     """The request was sound, but computing it failed."""
 
     status = 500
+
+
+class TooLargeError(RequestError):
+    status = 413

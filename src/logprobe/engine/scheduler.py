@@ -175,7 +175,7 @@ class Scheduler:
             sequence.cached_tokens += sequence.table.length - before
 
     def _make_room(self, sequence: Sequence, end: int) -> bool:
-        """Preempts from the back of the queue. Its front always gets room, so every request ends."""
+        """Preempts from the back of the queue. The front always gets room, so all requests end."""
         while not self.cache.has_room(sequence.table, end):
             holders = (s for lane in self.lanes for s in lane.running if s.table.blocks)
             victim = max(holders, key=_ORDER, default=sequence)

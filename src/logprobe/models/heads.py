@@ -72,7 +72,11 @@ def build_head(
     problem = config.get("problem_type")
     separate = output.width == 1 or problem == "multi_label_classification"
     activation: Literal["none", "sigmoid", "softmax"] = (
-        "none" if problem == "regression" else "sigmoid" if separate else "softmax"
+        "none"
+        if problem == "regression" or architecture.endswith("ForRewardModel")
+        else "sigmoid"
+        if separate
+        else "softmax"
     )
     return Head("score", pooling, labels, activation, padding_id, closing_id), output, None
 

@@ -36,7 +36,8 @@ def rotary(
         raise ModelError(f"config.json: rope_theta must be above 1, and is {base}")
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     periods = np.array([Decimal(base) ** Decimal(e) for e in exponents.tolist()], np.float32)
-    frequencies, scale = 1 / periods, 1.0
+    frequencies: Floats = np.reciprocal(periods)
+    scale = 1.0
     context = config.size("max_position_embeddings")
     original = config.size(
         "original_max_position_embeddings",

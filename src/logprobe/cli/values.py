@@ -1,0 +1,84 @@
+"""Parses the values of flags."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import typer
+
+from logprobe.errors import ModelError
+from logprobe.service.settings import ModelSettings
+
+_DTYPES: dict[str, Any] = {
+    "auto": "auto",
+    "float32": "float32",
+    "float": "float32",
+    "bfloat16": "bfloat16",
+}
+_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+
+
+def dtype(text: str) -> Any:
+    if text not in _DTYPES:
+        raise typer.BadParameter(f"the dtype must be auto, bfloat16 or float32, and is {text}")
+    return _DTYPES[text]
+
+
+def token_count(text: str | None) -> int | None:
+    """As in vLLM, 1k is 1000 and 1K is 1024, and -1 or auto leaves the choice to the server."""
+    if text is None or text in ("-1", "auto"):
+        return None
+    if (
+        not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", text))
+        or float(match[1]) * _SUFFIXES[match[2]] < 1
+    ):
+        raise typer.BadParameter(f"{text} is not a number of tokens, such as 4096 or 32K")
+    return int(float(match[1]) * _SUFFIXES[match[2]])
+
+
+def json_object(text: str, flag: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise typer.BadParameter(f"{flag} must be a JSON object")
+    return value
+
+
+def model_settings(spec: str, shared: ModelSettings) -> ModelSettings:
+    """From `MODEL[,key=value...]`, over the settings that flags gave for all models."""
+    source, *pairs = re.split(r",(?=[\w-]+=)", spec)
+    own: dict[str, Any] = {"source": source}
+    for key, _, value in (pair.partition("=") for pair in pairs):
+        match key := key.replace("-", "_"):
+            case "name":
+                own["names"] = (*own.get("names", ()), value)
+            case "dtype":
+                own[key] = dtype(value)
+            case "max_model_len":
+                own[key] = token_count(value)
+            case "revision" | "tokenizer" | "chat_template":
+                own[key] = value
+            case _:
+                raise typer.BadParameter(
+                    f"{source} has the unknown setting {key}; "
+                    "the known ones are name, dtype, revision, tokenizer, chat-template, max-model-len"
+                )
+    return replace(shared, **own)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Logs to standard error, and turns a refusal into one line and exit status 1."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("logprobe").setLevel(logging.INFO)
+    try:
+        yield
+    except ModelError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None

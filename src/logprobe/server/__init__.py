@@ -1,0 +1,1 @@
+"""The HTTP server. Dialects only translate: what two of them share lives below them."""

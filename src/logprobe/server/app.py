@@ -1,0 +1,84 @@
+"""The ASGI application: every dialect's routes, and their documentation."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from logprobe.errors import RequestError
+from logprobe.server import fastdeploy, lmdeploy, openai, sglang
+from logprobe.server.context import ServerSettings
+from logprobe.server.openai.errors import OPENAI
+from logprobe.server.routing import Route
+from logprobe.server.shared_paths import with_shared_paths
+from logprobe.server.wire import Json
+from logprobe.service.service import Service
+
+ROUTES = with_shared_paths(
+    {
+        path: route
+        for dialect in (openai, sglang, lmdeploy, fastdeploy)
+        for router in dialect.ROUTERS
+        for route in router.routes
+        for path in route.paths
+    }
+)
+
+
+def create_app(service: Service, settings: ServerSettings) -> FastAPI:
+    app = FastAPIOffline(
+        title="logprobe", redoc_url=None, swagger_ui_parameters={"validatorUrl": None}
+    )
+    app.state.service, app.state.settings = service, settings
+    for path, route in ROUTES.items():
+        app.add_route(path, route.serve, list(route.methods))
+    app.add_exception_handler(HTTPException, _no_route)
+    app.openapi = _document  # type: ignore[method-assign]
+    return app
+
+
+async def _no_route(request: Request, exception: Exception) -> Response:
+    assert isinstance(exception, HTTPException)
+    error = RequestError(
+        None, f"{exception.detail}: {request.method} {request.url.path}; see /docs"
+    )
+    error.status = exception.status_code
+    response = OPENAI.refuse(error)
+    response.headers.update(exception.headers or {})
+    return response
+
+
+def _document() -> Json:
+    """The OpenAPI document. Bodies are parsed off the event loop, so FastAPI does not know them."""
+    bodies = dict.fromkeys(route.body for route in ROUTES.values() if route.body)
+    references, definitions = models_json_schema(
+        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
+    )
+
+    def operation(route: Route) -> Json:
+        responses = {
+            "200": {"description": "The reply."},
+            "4XX": {"description": "A refusal, with its cause."},
+        }
+        entry: Json = {
+            "tags": [route.group],
+            "summary": route.handler.__doc__,
+            "responses": responses,
+        }
+        if route.body:
+            content = {"schema": references[route.body, "validation"], "example": route.example}
+            entry["requestBody"] = {"required": True, "content": {"application/json": content}}
+        return entry
+
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "logprobe", "version": version("logprobe")},
+        "paths": {
+            path: {route.methods[0].lower(): operation(route)} for path, route in ROUTES.items()
+        },
+        "components": {"schemas": definitions["$defs"]},
+    }

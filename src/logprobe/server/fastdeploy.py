@@ -1,0 +1,95 @@
+"""FastDeploy's POST /v1/reward."""
+
+import time
+import uuid
+
+from logprobe.engine.request import Update
+from logprobe.errors import RequestError
+from logprobe.server.context import Call
+from logprobe.server.messages import Message, TemplateFields
+from logprobe.server.replies import Dialect, Pending
+from logprobe.server.routing import Router
+from logprobe.server.values import Usage, states
+from logprobe.server.wire import Ids, Json
+from logprobe.service import pooling
+from logprobe.service.model import ServedModel
+from logprobe.service.prompts import Prompt, truncation_limit
+
+
+def _shape(error: RequestError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "internal_error"
+    return {
+        "error": {
+            "message": str(error),
+            "type": kind,
+            "param": error.field,
+            "code": str(error.status),
+        }
+    }
+
+
+router = Router("FastDeploy", Dialect(_shape))
+ROUTERS = [router]
+
+
+class RewardBody(TemplateFields):
+    ignored = frozenset({"request_id", "mm_processor_kwargs", "enable_thinking"})
+    unsupported = frozenset({"normalize"})
+    model: str | None = None
+    messages: list[Message] | list[list[Message]] | Ids
+    user: str | None = None
+    add_special_tokens: bool = False
+    truncate_prompt_tokens: int | None = None
+    dimensions: int | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+
+    def prompts(self, call: Call, model: ServedModel) -> list[Prompt]:
+        limit = truncation_limit(model, self.truncate_prompt_tokens)
+        if ids := [token for token in self.messages if isinstance(token, int)]:
+            return [pooling.input_prompt(model, "messages", ids, limit)]
+        batch = [each for each in self.messages if isinstance(each, list)]
+        return [
+            pooling.conversation_prompt(
+                model,
+                call.service.settings,
+                self.chat(turns, generating=False),
+                limit,
+                None,
+                self.add_special_tokens,
+            )
+            for turns in batch or [[turn for turn in self.messages if isinstance(turn, Message)]]
+        ]
+
+
+@router.post(
+    "/v1/reward",
+    "/v1/chat/reward",
+    body=RewardBody,
+    example={
+        "messages": [{"role": "user", "content": "7 x 8?"}, {"role": "assistant", "content": "56"}]
+    },
+)
+def reward(call: Call, body: RewardBody) -> Pending:
+    """The head's raw output for a conversation, or for each of a list of them."""
+    if body.dimensions is not None:
+        raise RequestError("dimensions", "is not supported")
+    model = call.service.model(body.model, "score")
+    prompts = body.prompts(call, model)
+
+    def reply(updates: list[Update]) -> Json:
+        scores = [pooling.reward(model, rows).tolist() for rows in states(updates)]
+        return {
+            "id": "-".join(filter(None, ("reward", body.user, str(uuid.uuid4())))),
+            "object": "object",
+            "created": int(time.time()),
+            "model": model.name if body.model is None else body.model,
+            "data": [
+                {"index": i, "object": "reward", "score": score} for i, score in enumerate(scores)
+            ],
+            "usage": Usage(prompts).total(updates) | {"completion_tokens_details": None},
+        }
+
+    return Pending(
+        call.service.pool(model, prompts, priority=body.priority, salt=body.cache_salt), reply
+    )

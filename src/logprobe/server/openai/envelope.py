@@ -1,0 +1,98 @@
+"""What surrounds the choices of a generating route, in a stream and in a whole reply."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from logprobe.engine.request import Update
+from logprobe.server.context import Call
+from logprobe.server.openai.fields import StreamFields
+from logprobe.server.replies import Pending
+from logprobe.server.values import Usage
+from logprobe.server.wire import Json
+from logprobe.service.model import ServedModel
+from logprobe.service.options import Options
+from logprobe.service.prompts import Prompt
+
+
+class Envelope(ABC):
+    prefix: str
+    id_key = "id"
+    kind: str
+    chunk_kind: str
+
+    def __init__(
+        self,
+        call: Call,
+        body: StreamFields,
+        model: ServedModel,
+        prompts: Sequence[Prompt],
+        options: Options,
+    ) -> None:
+        self.model, self.prompts, self.options = model, prompts, options
+        self._call, self._usage_options = call, body.usage_options(call)
+        self.id, self._headers = body.identify(call, self.prefix)
+        self._created = int(time.time())
+        self._begun: set[int] = set()
+        # A search has nothing to show before it ends, so its stream is the whole reply, once.
+        self._searching = options.use_beam_search or (options.best_of or 0) > options.n
+        self._held: list[Update] = []
+
+    def start(self) -> Pending:
+        job = self._call.service.generate(self.model, [(p, self.options) for p in self.prompts])
+        self._usage = Usage(self.prompts, self.options.n)
+        events = self._events if self.options.stream else None
+        return Pending(job, self._reply, events, self._closing, self._headers)
+
+    @abstractmethod
+    def choice(self, update: Update, first: bool) -> Json:
+        """`first` says that the update begins its choice, as a whole one does."""
+
+    def deltas(self, choice: Json, first: bool) -> list[Json]:
+        """A choice as the choices of stream chunks."""
+        return [choice]
+
+    def extras(self, update: Update) -> Json:
+        """Top-level fields that come with a choice's first update."""
+        return {}
+
+    def stop_reason(self, update: Update) -> int | str | None:
+        main_eos = (
+            self.model.eos_ids[:1] == (update.stop_reason,) and not self.options.use_beam_search
+        )
+        return None if main_eos else update.stop_reason
+
+    def _frame(self, kind: str, choices: list[Json]) -> Json:
+        head = {self.id_key: self.id, "object": kind, "created": self._created}
+        return head | {"model": self.model.name, "choices": choices}
+
+    def _reply(self, updates: list[Update]) -> Json:
+        reply = self._frame(self.kind, [self.choice(update, True) for update in updates])
+        reply |= {"service_tier": None, "system_fingerprint": None, "kv_transfer_params": None}
+        return reply | {"usage": self._usage.total(updates)} | self.extras(updates[0])
+
+    def _events(self, update: Update) -> Iterator[Json]:
+        if self._searching:
+            self._held.append(update)
+            return
+        first = update.index not in self._begun
+        self._begun.add(update.index)
+        self._usage.add(update)
+        extras = self._given_extras(update) if first else {}
+        for delta in self.deltas(self.choice(update, first), first):
+            chunk, extras = self._frame(self.chunk_kind, [delta]) | extras, {}
+            if self._usage_options.include_usage and self._usage_options.continuous_usage_stats:
+                chunk["usage"] = self._usage.of_choice(update.index)
+            yield chunk
+
+    def _given_extras(self, update: Update) -> Json:
+        return {key: value for key, value in self.extras(update).items() if value is not None}
+
+    def _closing(self) -> Iterator[Json]:
+        if self._searching:
+            updates = sorted(self._held, key=lambda update: update.index)
+            deltas = [d for update in updates for d in self.deltas(self.choice(update, True), True)]
+            usage = {"usage": self._usage.total(updates)}
+            yield self._frame(self.chunk_kind, deltas) | usage | self._given_extras(updates[0])
+        if self._usage_options.include_usage:
+            yield self._frame(self.chunk_kind, []) | {"usage": self._usage.total()}

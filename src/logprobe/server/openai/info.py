@@ -1,0 +1,73 @@
+"""The routes that describe the server."""
+
+import time
+from importlib.metadata import version
+
+from starlette.responses import Response
+
+from logprobe.errors import NotFoundError
+from logprobe.server.context import Call
+from logprobe.server.openai.errors import OPENAI
+from logprobe.server.replies import json_response
+from logprobe.server.routing import Router
+from logprobe.server.wire import Json
+
+router = Router("Server", OPENAI)
+_STARTED = int(time.time())
+
+
+@router.get("/health", "/health_generate", "/ready")
+def health(call: Call) -> Response:
+    """200 while the engine works, else 503."""
+    if failure := call.service.engine.failure:
+        return json_response({"status": "unhealthy", "message": str(failure)}, 503)
+    return json_response({"status": "healthy"})
+
+
+@router.get("/v1/models")
+def models(call: Call) -> Json:
+    """The served models, under each of their names."""
+    entries: list[Json] = [
+        {
+            "id": name,
+            "object": "model",
+            "created": _STARTED,
+            "owned_by": "logprobe",
+            "root": model.settings.source,
+            "parent": None,
+            "max_model_len": model.context,
+            "permission": [],
+        }
+        for model in call.service.models
+        for name in model.names
+    ]
+    return {"object": "list", "data": entries}
+
+
+@router.get("/version")
+def server_version(call: Call) -> Json:
+    """The version of logprobe."""
+    return {"version": version("logprobe")}
+
+
+@router.get("/load")
+def server_load(call: Call) -> Json:
+    """The number of sequences that run or wait."""
+    load = call.service.load()
+    return {"server_load": load.running + load.waiting}
+
+
+@router.get("/tokenizer_info")
+def tokenizer_info(call: Call) -> Json:
+    """The tokenizer's configuration. Needs --enable-tokenizer-info-endpoint."""
+    # If this answers, lm-eval turns to a remote tokenizer that ignores its BOS and chat options.
+    if not call.settings.tokenizer_info:
+        raise NotFoundError(None, "the server needs --enable-tokenizer-info-endpoint for this")
+    model = call.service.model(call.query.get("model"))
+    template = {"chat_template": model.templates.get("default")}
+    return (
+        {"tokenizer_class": None}
+        | model.tokenizer.config
+        | model.tokenizer.special_tokens
+        | template
+    )

@@ -1,0 +1,276 @@
+"""vLLM's routes for rewards, classes, scores and embeddings."""
+
+import base64
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from pydantic import AliasChoices, Field
+
+from logprobe.backends.step import Floats
+from logprobe.engine.request import Update
+from logprobe.errors import RequestError
+from logprobe.server.context import Call
+from logprobe.server.messages import Message, TemplateFields
+from logprobe.server.openai.errors import OPENAI
+from logprobe.server.openai.fields import CallFields
+from logprobe.server.replies import Pending
+from logprobe.server.routing import Router
+from logprobe.server.values import Usage, states
+from logprobe.server.wire import Inputs, Json, Texts, as_list
+from logprobe.service import pooling
+from logprobe.service.model import ServedModel
+from logprobe.service.prompts import Chat, Prompt, Side, as_batch, truncation_limit
+
+router = Router("vLLM pooling", OPENAI)
+_DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+
+
+class PoolingFields(CallFields):
+    ignored = frozenset({"user", "mm_processor_kwargs"})
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None
+    use_activation: bool = Field(
+        True, validation_alias=AliasChoices("use_activation", "activation", "softmax", "normalize")
+    )
+
+    def start(
+        self,
+        call: Call,
+        model: ServedModel,
+        prompts: Sequence[Prompt],
+        prefix: str,
+        content: Callable[[list[Floats]], Json],
+        each_token: bool = False,
+    ) -> Pending:
+        """`content` words the rows that each input gave."""
+        identifier, headers = self.identify(call, prefix)
+        job = call.service.pool(
+            model, prompts, each_token=each_token, priority=self.rank(call), salt=self.cache_salt
+        )
+
+        def reply(updates: list[Update]) -> Json:
+            head = {
+                "id": identifier,
+                "object": "list",
+                "created": int(time.time()),
+                "model": model.name,
+            }
+            return head | content(states(updates)) | {"usage": Usage(prompts).total(updates)}
+
+        return Pending(job, reply, headers=headers)
+
+    def activate(self, model: ServedModel, values: Floats) -> Floats:
+        return pooling.activated(model, values) if self.use_activation else values
+
+
+class InputBody(PoolingFields, TemplateFields):
+    input: Inputs | None = None
+    messages: list[Message] | None = None
+    add_special_tokens: bool | None = None
+
+    def prompts(self, call: Call, model: ServedModel) -> list[Prompt]:
+        cut = truncation_limit(model, self.truncate_prompt_tokens), self.truncation_side
+        if self.messages is not None and self.input is None:
+            chat, special = (
+                self.chat(self.messages, generating=False),
+                bool(self.add_special_tokens),
+            )
+            return [pooling.conversation_prompt(model, call.service.settings, chat, *cut, special)]
+        if self.input is None or self.messages is not None:
+            raise RequestError("input", "give either input or messages")
+        special = self.add_special_tokens is not False
+        return [
+            pooling.input_prompt(model, "input", value, *cut, special)
+            for value in as_batch(self.input)
+        ]
+
+
+class EmbeddingBody(InputBody):
+    encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    endianness: Literal["native", "little", "big"] = "native"
+    dimensions: int | None = None
+
+    def check(self, model: ServedModel) -> None:
+        if self.dimensions not in (None, model.program.output_size):
+            raise RequestError("dimensions", f"{model.name} only gives {model.program.output_size}")
+
+    def encode(self, values: Floats) -> Any:
+        if self.encoding_format == "float":
+            return values.tolist()
+        packed = values.astype(_DTYPES[self.embed_dtype])
+        packed = packed.view(f"u{packed.itemsize}")
+        return base64.b64encode(
+            (packed.byteswap() if self.endianness == "big" else packed).tobytes()
+        ).decode()
+
+
+def _data(kind: str, key: str, values: Sequence[Any]) -> Json:
+    return {"data": [{"index": i, "object": kind, key: value} for i, value in enumerate(values)]}
+
+
+@router.post("/v1/embeddings", body=EmbeddingBody, example={"input": "Ice is cold"})
+def embeddings(call: Call, body: EmbeddingBody) -> Pending:
+    """Unit-length embeddings, or a reward model's raw output."""
+    model = call.service.model(body.model, "embed", "score")
+    body.check(model)
+
+    def content(outputs: list[Floats]) -> Json:
+        vectors = [pooling.pooled(model, rows) for rows in outputs]
+        if model.head.task == "embed":
+            vectors = [body.activate(model, vector) for vector in vectors]
+        return _data("embedding", "embedding", [body.encode(vector) for vector in vectors])
+
+    return body.start(call, model, body.prompts(call, model), "embd-", content)
+
+
+class PoolingBody(EmbeddingBody):
+    task: Literal["embed", "classify", "token_embed", "token_classify"] | None = None
+
+
+@router.post(
+    "/pooling", body=PoolingBody, example={"input": "Ice is cold", "use_activation": False}
+)
+def pool(call: Call, body: PoolingBody) -> Pending:
+    """A head's output for each input, or for each token or step of it."""
+    if body.task is None:
+        model = call.service.model(body.model, "score", "embed")
+    else:
+        model = call.service.model(body.model, "embed" if body.task.endswith("embed") else "score")
+    body.check(model)
+    # vLLM reads these reward heads at every token unless told otherwise.
+    by_token = model.definition.architecture.endswith("ForRewardModel")
+    each_token = pooling.has_rows(model) or (
+        body.task.startswith("token_") if body.task else by_token
+    )
+
+    def content(outputs: list[Floats]) -> Json:
+        values = (rows if each_token else pooling.pooled(model, rows) for rows in outputs)
+        return _data("pooling", "data", [body.encode(body.activate(model, v)) for v in values])
+
+    return body.start(call, model, body.prompts(call, model), "pool-", content, each_token)
+
+
+def _whole_input_model(call: Call, name: str | None, *tasks: Any) -> ServedModel:
+    model = call.service.model(name, *tasks)
+    if pooling.has_rows(model):
+        raise RequestError(
+            "model", f"{model.name} scores each token or step: use /pooling or /v1/reward"
+        )
+    return model
+
+
+@router.post("/classify", "/v1/classify", body=InputBody, example={"input": "Ice is cold"})
+def classify(call: Call, body: InputBody) -> Pending:
+    """The probability of each label. A body with `text` or `input_ids` is SGLang's."""
+    model = _whole_input_model(call, body.model, "score")
+
+    def item(index: int, rows: Floats) -> Json:
+        label, probabilities = model.head.labels[rows[0].argmax()], body.activate(model, rows[0])
+        return {
+            "index": index,
+            "label": label,
+            "probs": probabilities.tolist(),
+            "num_classes": len(rows[0]),
+        }
+
+    def content(outputs: list[Floats]) -> Json:
+        return {"data": [item(index, rows) for index, rows in enumerate(outputs)]}
+
+    return body.start(call, model, body.prompts(call, model), "classify-", content)
+
+
+def _score_pairs(
+    call: Call,
+    body: PoolingFields,
+    pairs: Sequence[tuple[str, str]],
+    field: str,
+    prefix: str,
+    content: Callable[[list[float]], Json],
+) -> Pending:
+    """By a one-label head over each pair, or by the cosine of an embedding model's vectors."""
+    model = _whole_input_model(call, body.model, "score", "embed")
+    cut = truncation_limit(model, body.truncate_prompt_tokens), body.truncation_side
+    if model.head.task == "embed":
+        texts = {
+            text: place
+            for place, text in enumerate(dict.fromkeys(t for pair in pairs for t in pair))
+        }
+
+        def cosines(outputs: list[Floats]) -> Json:
+            units = [pooling.activated(model, pooling.pooled(model, rows)) for rows in outputs]
+            return content([pooling.dot(units[texts[a]], units[texts[b]]) for a, b in pairs])
+
+        return body.start(
+            call,
+            model,
+            [pooling.input_prompt(model, field, t, *cut) for t in texts],
+            prefix,
+            cosines,
+        )
+
+    if model.program.output_size != 1:
+        raise RequestError("model", f"{model.name} has more than one label: use /classify")
+
+    def prompt(query: str, document: str) -> Prompt:
+        turns = [{"role": "user", "content": query}, {"role": "assistant", "content": document}]
+        chat = Chat(turns, add_generation_prompt=False)
+        return replace(
+            pooling.conversation_prompt(model, call.service.settings, chat, *cut), field=field
+        )
+
+    def scores(outputs: list[Floats]) -> Json:
+        return content([body.activate(model, rows[0]).item() for rows in outputs])
+
+    return body.start(call, model, [prompt(*pair) for pair in pairs], prefix, scores)
+
+
+class ScoreBody(PoolingFields):
+    text_1: str | Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
+    text_2: str | Texts = Field(
+        validation_alias=AliasChoices("text_2", "documents", "items", "data_2")
+    )
+
+
+@router.post(
+    "/score", body=ScoreBody, example={"text_1": "Is ice cold?", "text_2": ["Yes.", "Blue."]}
+)
+def score(call: Call, body: ScoreBody) -> Pending:
+    """A score for each pair of texts: one against many, or pairwise."""
+    firsts, seconds = as_list(body.text_1), as_list(body.text_2)
+    if len(firsts) not in (1, len(seconds)):
+        raise RequestError("text_1", "must be one text, or as many as text_2")
+    pairs = list(zip(firsts * len(seconds) if len(firsts) == 1 else firsts, seconds, strict=True))
+    return _score_pairs(call, body, pairs, "text_2", "score-", lambda s: _data("score", "score", s))
+
+
+class RerankBody(PoolingFields):
+    query: str
+    documents: Texts
+    top_n: int = Field(0, ge=0)
+
+
+@router.post(
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+    body=RerankBody,
+    example={"query": "Is ice cold?", "documents": ["Blue.", "Ice is frozen water."]},
+)
+def rerank(call: Call, body: RerankBody) -> Pending:
+    """Documents by their relevance to a query, best first."""
+
+    def content(scores: list[float]) -> Json:
+        order = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
+        results = [
+            {"index": i, "document": {"text": body.documents[i]}, "relevance_score": scores[i]}
+            for i in order
+        ]
+        return {"results": results}
+
+    pairs = [(body.query, document) for document in body.documents]
+    return _score_pairs(call, body, pairs, "documents", "rerank-", content)

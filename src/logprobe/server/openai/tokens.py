@@ -1,0 +1,139 @@
+"""The routes that deal in token ids."""
+
+from pydantic import Field
+
+from logprobe.engine.request import Update
+from logprobe.errors import RequestError
+from logprobe.server.context import Call
+from logprobe.server.messages import Message, TemplateFields
+from logprobe.server.openai.envelope import Envelope
+from logprobe.server.openai.errors import OPENAI
+from logprobe.server.openai.fields import SamplingFields, StreamFields
+from logprobe.server.openai.logprobs import chat_logprobs, id_name, prompt_logprobs
+from logprobe.server.replies import Pending
+from logprobe.server.routing import Router
+from logprobe.server.wire import Body, Ids, Json
+from logprobe.service.prompts import Prompt, chat_prompt, check_ids, make_prompt
+
+router = Router("OpenAI and vLLM", OPENAI)
+
+
+class TokenizeBody(TemplateFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+@router.post("/tokenize", body=TokenizeBody, example={"prompt": "Ice is cold"})
+def tokenize(call: Call, body: TokenizeBody) -> Json:
+    """The ids of a text, or of a rendered conversation."""
+    model = call.service.model(body.model)
+    if body.messages is not None and body.prompt is None:
+        chat = body.chat(body.messages, generating=True)
+        ids = chat_prompt(model, call.service.settings, chat, bool(body.add_special_tokens)).ids
+    elif body.prompt is not None and body.messages is None:
+        ids = make_prompt(model, "prompt", body.prompt, body.add_special_tokens is not False).ids
+    else:
+        raise RequestError("prompt", "give either prompt or messages")
+    spellings = (
+        list(map(model.tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None
+    )
+    return {
+        "count": len(ids),
+        "max_model_len": model.context,
+        "tokens": ids,
+        "token_strs": spellings,
+    }
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Ids
+
+
+@router.post("/detokenize", body=DetokenizeBody, example={"tokens": [57, 299]})
+def detokenize(call: Call, body: DetokenizeBody) -> Json:
+    """The text of ids, special tokens included."""
+    model = call.service.model(body.model)
+    check_ids(model, "tokens", body.tokens)
+    return {"prompt": model.tokenizer.decode(body.tokens)}
+
+
+class TokenSampling(SamplingFields):
+    ignored = frozenset(
+        {"detokenize", "extra_args", "output_kind", "spaces_between_special_tokens"}
+    )
+    unsupported = frozenset({"trace_decode_token_ids", "prompt_logprob_token_ids"})
+    logprobs: int | None = None
+    prompt_logprob_start: int = Field(1, ge=0)
+
+
+class GenerateBody(StreamFields):
+    ignored = frozenset({"kv_transfer_params"})
+    unsupported = frozenset({"features"})
+    token_ids: Ids
+    sampling_params: TokenSampling
+    return_token_ids: bool = False
+    output_mode: str = Field("tokens", pattern="^(tokens|text)$")
+
+
+class TokenGeneration(Envelope):
+    prefix, id_key = "generate-tokens-", "request_id"
+    kind = chunk_kind = "generation"
+
+    def __init__(self, call: Call, body: GenerateBody) -> None:
+        self._body, sampling = body, body.sampling_params
+        options = sampling.options(
+            **body.pick("stream", "cache_salt"),
+            priority=body.rank(call),
+            logprobs=sampling.logprobs,
+            first_scored=max(1, sampling.prompt_logprob_start),
+            ranks=True,
+        )
+        model = call.service.model(body.model, "generate")
+        super().__init__(call, body, model, [Prompt("token_ids", body.token_ids)], options)
+
+    def choice(self, update: Update, first: bool) -> Json:
+        choice: Json = {"index": update.index, "token_ids": update.token_ids, "logprobs": None}
+        if (scores := update.scores) is not None:
+            # vLLM has had two shapes for an entry, and this is their union.
+            chosen = self.options.logprob_token_ids
+            content = chat_logprobs(
+                self.model.vocabulary, id_name, update.token_ids, scores, chosen
+            )
+            for entry, token, rank in zip(
+                content, update.token_ids, scores.ranks.tolist(), strict=True
+            ):
+                entry |= {"token_id": token, "rank": rank}
+                for place, other in enumerate(entry["top_logprobs"], start=1):
+                    other |= {
+                        "token_id": int(other["token"][9:]),
+                        "rank": None if chosen else place,
+                    }
+            choice["logprobs"] = {"content": content}
+        if self._body.output_mode == "text":
+            choice["text"] = update.text
+        return choice | {"finish_reason": update.finish_reason}
+
+    def extras(self, update: Update) -> Json:
+        ids, listed = self._body.token_ids, None
+        if (scores := update.prompt_scores) is not None:
+            listed = prompt_logprobs(
+                self.model.vocabulary, ids, scores, -1, self.options.first_scored
+            )
+        return {
+            "prompt_logprobs": listed,
+            "prompt_token_ids": ids if self._body.return_token_ids else None,
+        }
+
+
+@router.post(
+    "/inference/v1/generate",
+    body=GenerateBody,
+    example={"token_ids": [57, 299], "sampling_params": {"max_tokens": 4, "logprobs": 1}},
+)
+def generate_tokens(call: Call, body: GenerateBody) -> Pending:
+    """Token ids in, token ids out."""
+    return TokenGeneration(call, body).start()

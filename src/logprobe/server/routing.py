@@ -1,0 +1,108 @@
+"""Routes as data: a path, a body type, an example, and a plain function.
+
+Parsing, tokenizing and the function itself run off the event loop.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from logprobe.errors import RequestError, TooLargeError
+from logprobe.server.context import Call
+from logprobe.server.replies import Dialect, JobResponse, Pending, json_response
+from logprobe.server.wire import Body, Json
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Route:
+    paths: Sequence[str]
+    methods: Sequence[str]
+    group: str
+    dialect: Dialect
+    handler: Callable[..., Any]
+    body: type[Body] | None = None
+    example: Json | None = None
+    # For a path that dialects share: picks the route that a body is meant for.
+    choose: Callable[[Any], "Route"] | None = None
+
+    async def serve(self, request: Request) -> Response:
+        state = request.app.state
+        call = Call(state.service, state.settings, request.headers, request.query_params)
+        if self.methods == ["GET"]:  # These only read, and must answer while all threads are busy.
+            return self._answer(call, b"")
+        try:
+            content = await _read(request, state.service.settings.limits.max_body_bytes)
+        except RequestError as error:
+            return self.dialect.refuse(error)
+        return await asyncio.to_thread(self._answer, call, content)
+
+    def _answer(self, call: Call, content: bytes) -> Response:
+        route = self
+        try:
+            data = _decode(content) if self.body else None
+            route = self.choose(data) if self.choose else self
+            result = (
+                route.handler(call, route.body.parse(data)) if route.body else route.handler(call)
+            )
+            if isinstance(result, Pending):
+                return JobResponse(result, route.dialect)
+            return result if isinstance(result, Response) else json_response(result)
+        except Exception as error:
+            return route.dialect.refuse(error)
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    refusal = TooLargeError(None, f"the body is over the limit of {limit} bytes (--max-body-bytes)")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise refusal
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            if (size := size + len(chunk)) > limit:
+                raise refusal
+            chunks.append(chunk)
+    except ClientDisconnect:
+        raise RequestError(None, "the client left before sending the whole body") from None
+    return b"".join(chunks)
+
+
+def _decode(content: bytes) -> Json:
+    try:
+        data = orjson.loads(content.removeprefix(b"\xef\xbb\xbf") or b"{}")
+    except orjson.JSONDecodeError as error:
+        raise RequestError(None, f"the body is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise RequestError(None, "the body must be a JSON object")
+    return data
+
+
+@dataclass
+class Router:
+    group: str
+    dialect: Dialect
+    routes: list[Route] = field(default_factory=list)
+
+    def get(self, *paths: str) -> Callable[[Handler], Handler]:
+        return self.post(*paths, methods=["GET"])
+
+    def post(
+        self,
+        *paths: str,
+        body: type[Body] | None = None,
+        example: Json | None = None,
+        methods: Sequence[str] = ("POST",),
+    ) -> Callable[[Handler], Handler]:
+        def register(handler: Handler) -> Handler:
+            self.routes.append(
+                Route(paths, methods, self.group, self.dialect, handler, body, example)
+            )
+            return handler
+
+        return register

@@ -1,0 +1,96 @@
+"""The base of all request bodies, and how a refusal of one is worded."""
+
+import logging
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+
+from logprobe.errors import RequestError
+
+log = logging.getLogger(__name__)
+Json = dict[str, Any]
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+IdLists = Annotated[list[Ids], Field(fail_fast=True)]
+Inputs = str | Ids | IdLists | Texts
+
+_MOST_REPORTED = 1000
+_reported: set[str] = set()
+
+
+class Body(BaseModel):
+    """A null is the same as leaving a field out, and unknown fields are ignored."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, defer_build=True)
+    # Fields of the upstream that change nothing here, and those that would but are not supported.
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    unsupported: ClassVar[frozenset[str]] = frozenset()
+    nullable: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value for key, value in data.items() if value is not None or key in cls.nullable
+        }
+
+    @model_validator(mode="after")
+    def _check_extras(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported:
+                if any(value) if isinstance(value, list) else value:
+                    raise RequestError(name, "is not supported")
+            elif (
+                name not in self.ignored
+                and name[:80] not in _reported
+                and len(_reported) < _MOST_REPORTED
+            ):
+                _reported.add(name[:80])
+                log.warning("ignoring the unknown field %r", name[:80])
+        return self
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise _refusal(error, data) from None
+
+    def pick(self, *names: str) -> Json:
+        return {name: getattr(self, name) for name in names}
+
+
+def _refusal(error: ValidationError, data: Any) -> RequestError:
+    problems = error.errors(include_url=False)
+    # Of a union's alternatives, the one that got furthest is the one that was meant.
+    located = [(_path(data, p["loc"], p["type"] == "missing"), p) for p in problems]
+    path, problem = max(located, key=lambda entry: len(entry[0]))
+    if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
+        return cause
+    messages = dict.fromkeys(p["msg"].lower() for at, p in located if at == path)
+    message = " or ".join(messages).replace(" or input should be", " or")
+    return (
+        RequestError(".".join(path), message)
+        if path
+        else RequestError(None, f"the body: {message}")
+    )
+
+
+def _path(data: Any, location: tuple[int | str, ...], missing: bool) -> list[str]:
+    """The keys and indices in a location, without the names of a union's alternatives."""
+    path = []
+    for depth, key in enumerate(location, start=1):
+        if (isinstance(data, dict) and key in data) or (
+            isinstance(data, list) and isinstance(key, int)
+        ):
+            data = data[key]  # type: ignore[index]
+        elif not (missing and depth == len(location)):
+            continue
+        path.append(str(key))
+    return path
+
+
+def as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""The one door to the engine: loaded models, validation, tokenizing, and jobs."""

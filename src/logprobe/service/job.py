@@ -1,0 +1,94 @@
+"""A caller's handle on the work that one call started."""
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+
+from logprobe.engine.loop import Engine
+from logprobe.engine.request import Request, Update, fold
+
+
+class Job:
+    """Collects the updates of its choices. The engine never waits for a reader: what a slow one
+    has not taken is folded into its next update."""
+
+    def __init__(self, engine: Engine, choices: int, on_end: Callable[["Job"], None]) -> None:
+        self.choices = choices
+        self._engine, self._on_end = engine, on_end
+        self._lock = threading.Lock()
+        self._unread: dict[int, list[Update]] = {}
+        self._unfinished = choices
+        self._wake: Callable[[], object] = lambda: None
+        self._requests: dict[int, Sequence[Request]] = {}
+        self._aborted: set[int] = set()
+
+    def launch(self, groups: dict[int, Sequence[Request]]) -> None:
+        """Starts requests, grouped by the number of the prompt that they serve."""
+        with self._lock:
+            self._requests |= groups
+            self._engine.submit([request for group in groups.values() for request in group])
+            if late := self._aborted & groups.keys():
+                self._engine.abort([request for number in late for request in groups[number]])
+
+    def abort(self, prompts: Collection[int] | None = None) -> None:
+        """Ends the choices of some prompts, or of all. They deliver what they have."""
+        with self._lock:
+            numbers = set(self._requests if prompts is None else prompts)
+            self._aborted |= numbers
+            if self._unfinished:
+                self._engine.abort(
+                    [r for number in numbers for r in self._requests.get(number, ())]
+                )
+
+    def aborted(self, prompt: int) -> bool:
+        return prompt in self._aborted
+
+    def deliver(self, update: Update) -> None:
+        with self._lock:
+            idle = not self._unread
+            self._unread.setdefault(update.index, []).append(update)
+            self._unfinished -= update.finish_reason is not None
+            if not self._unfinished:
+                self._requests = {}
+                self._on_end(self)
+        if idle:
+            self._wake()
+
+    def listen(self, wake: Callable[[], object]) -> None:
+        """`wake` is called, on any thread, whenever `take` may have something new."""
+        self._wake = wake
+        wake()
+
+    def take(self) -> tuple[list[Update], bool]:
+        """What is new, one update a choice, and whether that was the last. Raises if one failed."""
+        with self._lock:
+            unread, self._unread = self._unread, {}
+            done = not self._unfinished
+        updates = [fold(pieces) for pieces in unread.values()]
+        for update in updates:
+            if update.error:
+                self.abort()
+                raise update.error
+        return updates, done
+
+    def wait(self) -> list[Update]:
+        """Blocks for the whole result."""
+        ready, done = threading.Event(), False
+        self.listen(ready.set)
+        taken: list[Update] = []
+        try:
+            while not done:
+                ready.wait()
+                ready.clear()
+                updates, done = self.take()
+                taken += updates
+        finally:
+            self.abort()
+        return whole(taken)
+
+
+def whole(updates: Sequence[Update]) -> list[Update]:
+    """A stream folded into one update for each choice, in order."""
+    pieces: dict[int, list[Update]] = {}
+    for update in updates:
+        pieces.setdefault(update.index, []).append(update)
+    return [fold(pieces[index]) for index in sorted(pieces)]

@@ -1,0 +1,85 @@
+"""A loaded model, with its text tools and defaults."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from logprobe.backends.program import Dtype
+from logprobe.backends.protocol import Backend
+from logprobe.errors import ModelError
+from logprobe.models.definition import define
+from logprobe.models.files.checkpoint import load_weights
+from logprobe.models.files.hub import locate, read_json
+from logprobe.service.settings import ModelSettings
+from logprobe.text.grammar import Grammars
+from logprobe.text.template import find_templates
+from logprobe.text.tokenizer import Tokenizer
+from logprobe.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+_DEFAULT_KEYS = (
+    *("temperature", "top_p", "top_k", "min_p", "max_new_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+class ServedModel:
+    lane: int  # Its number in the engine.
+    capacity: int  # The most tokens that the cache can hold for it.
+
+    def __init__(self, settings: ModelSettings, backend: Backend) -> None:
+        self.settings = settings
+        self.names = settings.names or (settings.source,)
+        folder = locate(settings.source, settings.revision)
+        self.definition = definition = define(folder, settings.max_model_len)
+        self.program, self.head = definition.program, definition.head
+        self.size = definition.vocabulary_size
+        self.dtype: Dtype = definition.stored_dtype if settings.dtype == "auto" else settings.dtype
+        self.context = settings.max_model_len or definition.context
+        if self.context > definition.context:
+            raise ModelError(
+                f"--max-model-len is {self.context}, "
+                f"and {self.name} holds {definition.context} tokens"
+            )
+        self.defaults = self._sampling_defaults()
+        self.block_bytes = backend.block_bytes(self.program, self.dtype)
+        self.weights = backend.allocate(self.program, self.dtype)
+        with ThreadPoolExecutor(1) as pool:
+            text = pool.submit(self._load_text, folder)
+            load_weights(self.program, definition.tensors, self.weights, backend.threads)
+            text.result()
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def _load_text(self, folder: Path) -> None:
+        if self.settings.tokenizer:
+            folder = locate(self.settings.tokenizer, weights=False)
+        self.tokenizer = tokenizer = Tokenizer(folder)
+        self.vocabulary = Vocabulary(tokenizer.backend, self.size)
+        self.templates = find_templates(folder, tokenizer.config, self.settings.chat_template)
+        own = tokenizer.id_of(tokenizer.special_tokens.get("eos_token"))
+        first = () if own is None or own >= self.size else (own,)
+        self.eos_ids = tuple(dict.fromkeys(first + self.definition.eos_ids))
+        self.grammars = Grammars(tokenizer.backend, self.size, self.eos_ids)
+
+    def _sampling_defaults(self) -> dict[str, Any]:
+        source = self.settings.generation_config
+        if source in ("auto", "vllm"):
+            stored = dict(self.definition.generation) if source == "auto" else {}
+        elif not (stored := read_json(Path(source) / "generation_config.json")):
+            raise ModelError(f"--generation-config: {source} has no generation_config.json")
+        stored |= self.settings.generation_overrides
+        defaults = {key: stored[key] for key in _DEFAULT_KEYS if stored.get(key) is not None}
+        for key, value in defaults.items():
+            if type(value) not in ((int,) if key in ("top_k", "max_new_tokens") else (int, float)):
+                raise ModelError(f"the generation config's {key} cannot be {value!r}")
+        if defaults and self.head.task == "generate":
+            log.info(
+                "%s: sampling defaults %s (--generation-config vllm turns them off)",
+                self.name,
+                defaults,
+            )
+        return defaults

@@ -1,0 +1,238 @@
+"""Checks a prompt and its options, and turns them into the engine's requests."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from logprobe.backends.step import Bitmask, Report, Sampling
+from logprobe.engine.request import Request, Update
+from logprobe.errors import RequestError
+from logprobe.service.model import ServedModel
+from logprobe.service.options import Options
+from logprobe.service.processors import load_processor
+from logprobe.service.prompts import Prompt, check_ids
+from logprobe.service.settings import Settings
+from logprobe.text.transcript import OutputText
+
+# Dividing by less would only overflow on the way to the same token.
+_GREEDY_BELOW = 1e-5
+_RANGES = {
+    "temperature": (0, 1e30),
+    "top_p": (1e-30, 1),
+    "top_k": (-1, float("inf")),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-30, 1e30),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+def _within(field: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        lower = "above 0" if 0 < low < 1 else f"at least {low}"
+        upper = f" and at most {high}" if high < 1e30 else " and finite" * (value > high)
+        raise RequestError(field, f"must be {lower}{upper}, and is {value}")
+
+
+def at_most(field: str, amount: int, limit: int, flag: str) -> None:
+    if amount > limit:
+        raise RequestError(field, f"{amount} is over the limit of {limit} (--{flag})")
+
+
+def check_length(model: ServedModel, prompt: Prompt, new_tokens: int) -> None:
+    length = len(prompt.ids)
+    if not length:
+        raise RequestError(prompt.field, "must not be empty")
+    field = prompt.field if length > min(model.context, model.capacity) else "max_tokens"
+    asked = f"the prompt has {length} tokens" + f" and {new_tokens} more are asked for" * bool(
+        new_tokens
+    )
+    if length + new_tokens > model.context:
+        raise RequestError(
+            field, f"the maximum context length is {model.context} tokens, but {asked}"
+        )
+    if length + new_tokens > model.capacity:
+        raise RequestError(
+            field, f"the cache holds {model.capacity} tokens (--kv-cache-tokens), but {asked}"
+        )
+    check_ids(model, prompt.field, prompt.ids)
+
+
+class Recipe:
+    """Checked options for one model. Prompts that share options share one."""
+
+    def __init__(self, model: ServedModel, settings: Settings, options: Options) -> None:
+        self.model, self.options, self._settings = model, options, settings
+        limits = settings.limits
+        _within("n", options.n, 1, float("inf"))
+        self.width = options.n if options.best_of is None else options.best_of
+        _within("best_of", self.width, options.n, float("inf"))
+        at_most("n" if self.width == options.n else "best_of", self.width, limits.max_n, "max-n")
+        at_most("stop", len(options.stop), limits.max_stops, "max-stops")
+        for stop in options.stop:
+            if not stop:
+                raise RequestError("stop", "a stop string must not be empty")
+            at_most("stop", len(stop), limits.max_stop_length, "max-stop-length")
+        check_ids(model, "stop_token_ids", options.stop_token_ids)
+        _within("length_penalty", options.length_penalty, -32, 32)
+        if options.cache_salt == "":
+            raise RequestError("cache_salt", "must not be empty")
+
+        self.sampling = self._sampling()
+        self.report = self._report("logprobs")
+        self.prompt_report = self._report("prompt_logprobs")
+        self._stop_ids = frozenset(options.stop_token_ids).union(
+            () if options.ignore_eos else model.eos_ids
+        )
+        self._allowed = self._mask()
+        self._banned = self._bad_words()
+        self._matcher = model.grammars.compile(options.grammar) if options.grammar else None
+        shown = {model.tokenizer.id_of(token) for token in options.shown_tokens}
+        self._hidden = (
+            model.vocabulary.special - shown if options.skip_special_tokens else frozenset()
+        )
+
+    def _sampling(self) -> Sampling:
+        options, values = self.options, dict[str, Any]()
+        for name, (low, high) in _RANGES.items():
+            value = getattr(options, name)
+            if value is None and options.model_defaults:
+                value = self.model.defaults.get(name)
+            if value is not None:
+                _within(name, value, low, high)
+                values[name] = value
+        if values.get("temperature", 1) < _GREEDY_BELOW:
+            values["temperature"] = 0.0
+        values["top_k"] = min(max(0, values.get("top_k", 0)), self.model.size)
+        check_ids(self.model, "logit_bias", list(options.logit_bias))
+        bias = [(token, min(max(value, -100), 100)) for token, value in options.logit_bias.items()]
+        return Sampling(**values, logit_bias=bias)
+
+    def _report(self, field: Literal["logprobs", "prompt_logprobs"]) -> Report | None:
+        options, size, of_prompt = self.options, self.model.size, field == "prompt_logprobs"
+        ids = options.prompt_logprob_token_ids if of_prompt else options.logprob_token_ids
+        check_ids(self.model, "logprob_token_ids", ids)
+        if (top := getattr(options, field)) is None:
+            return None
+        _within(field, top, -1, size)
+        top = size if top == -1 else top
+        if (limit := self._settings.limits.max_logprobs) is not None:
+            at_most(field, top, limit, "max-logprobs")
+        default = "tempered" if options.tempered_by_default and not of_prompt else "raw"
+        mode = options.logprobs_mode or self._settings.logprobs_mode or f"{default}_logprobs"
+        stage: Any = mode.partition("_")[0]
+        if of_prompt and stage == "processed":  # Nothing is sampled there, so nothing is processed.
+            stage = "raw"
+        temperature = self.sampling.temperature or 1.0
+        return Report(top, ids, stage, mode.endswith("logits"), options.ranks, False, temperature)
+
+    def _mask(self) -> Bitmask | None:
+        if (ids := self.options.allowed_token_ids) is None:
+            return None
+        if not ids:
+            raise RequestError("allowed_token_ids", "must not be empty")
+        check_ids(self.model, "allowed_token_ids", ids)
+        allowed = np.zeros(-(-self.model.size // 32) * 32, bool)
+        allowed[list(ids)] = True
+        return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+    def _bad_words(self) -> list[list[int]]:
+        at_most(
+            "bad_words", len(self.options.bad_words), self._settings.limits.max_stops, "max-stops"
+        )
+        sequences = []
+        for word in self.options.bad_words:
+            if not (word := word.lstrip()):
+                raise RequestError("bad_words", "a word must not be empty")
+            for form in (word, f" {word}"):
+                ids = self.model.tokenizer.encode(form, add_special_tokens=False).ids
+                check_ids(self.model, "bad_words", ids)
+                sequences += [ids] if ids else []
+        return sequences
+
+    def max_tokens(self, prompt: Prompt) -> int:
+        """Checks the prompt too."""
+        options, model = self.options, self.model
+        wanted = options.max_tokens
+        if wanted is None:
+            room = min(model.context, model.capacity) - len(prompt.ids)
+            affordable = self._settings.limits.max_reply_values // (
+                self.width * _values(self.report)
+            )
+            configured = model.defaults.get("max_new_tokens") if options.model_defaults else None
+            default = options.default_max_tokens or configured or max(1, affordable)
+            # With no room left, only a request that scores its prompt has anything to do.
+            wanted = max(min(default, room), 0 if self.prompt_report else 1)
+        _within("max_tokens", wanted, 0, float("inf"))
+        check_length(model, prompt, wanted)
+        _within("min_tokens", options.min_tokens, 0, wanted)
+        return wanted
+
+    def reply_values(self, prompt: Prompt, max_tokens: int) -> int:
+        """How many numbers the reply can come to."""
+        scored = max(0, len(prompt.ids) - self.options.first_scored) if self.prompt_report else 0
+        states = len(self._state_positions(prompt, max_tokens)) * self.model.program.hidden_size
+        values = scored * _values(self.prompt_report) + max_tokens * _values(self.report) + states
+        return self.width * values
+
+    def _state_positions(self, prompt: Prompt, max_tokens: int) -> range:
+        if not self.options.hidden_states:
+            return range(0)
+        first = len(prompt.ids) - 1 if self.options.hidden_states == "last" else 0
+        return range(first, len(prompt.ids) + max(0, max_tokens - 1))
+
+    def transcript(self, prompt: Prompt) -> OutputText:
+        options = self.options
+        return OutputText(
+            self.model.vocabulary,
+            prompt.ids if prompt.embeddings is None else (),
+            () if options.use_beam_search else options.stop,
+            self._hidden,
+            options.include_stop_str_in_output,
+            options.show_stop_token,
+        )
+
+    def requests(
+        self, prompt: Prompt, max_tokens: int, first_index: int, deliver: Callable[[Update], None]
+    ) -> list[Request]:
+        """One for each sample. Sample j uses the seed plus j."""
+        options = self.options
+        seed = secrets.randbits(52) if options.seed is None else options.seed
+        pattern = self._settings.logits_processor_pattern
+        shared = Request(
+            self.model.lane,
+            prompt.ids,
+            deliver,
+            stream=options.stream,
+            priority=options.priority,
+            salt=options.cache_salt,
+            embeddings=prompt.embeddings,
+            prompt_report=self.prompt_report,
+            first_scored=options.first_scored,
+            state_positions=self._state_positions(prompt, max_tokens),
+            max_tokens=max_tokens,
+            min_tokens=options.min_tokens,
+            sampling=self.sampling,
+            report=self.report,
+            stop_ids=self._stop_ids,
+            allowed=self._allowed,
+            banned_sequences=self._banned,
+        )
+        return [
+            replace(
+                shared,
+                index=first_index + sample,
+                seed=(seed + sample) % 2**64,
+                transcript=self.transcript(prompt),
+                constraint=self._matcher.copy() if self._matcher else None,
+                processors=[load_processor(spec, pattern) for spec in options.logits_processors],
+            )
+            for sample in range(self.width)
+        ]
+
+
+def _values(report: Report | None) -> int:
+    return 1 + report.top + len(report.token_ids) if report else 1

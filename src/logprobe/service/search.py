@@ -1,0 +1,173 @@
+"""Choosing among several outputs of one prompt: best-of and beam search.
+
+Both act on the engine's thread as results arrive, and hand the job only their final choices.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass, replace
+
+from logprobe.backends.step import Report, Sampling, Scores
+from logprobe.engine.request import FinishReason, Request, Update
+from logprobe.errors import RequestError
+from logprobe.service.job import Job
+from logprobe.service.prompts import Prompt
+from logprobe.service.requests import Recipe
+
+
+def _ranking_report(recipe: Recipe, field: str) -> Report:
+    report = recipe.report or Report()
+    if report.logits:
+        raise RequestError(field, "it ranks by logprobs, and logprobs_mode asks for logits")
+    return report
+
+
+class BestOf:
+    """Samples `best_of` outputs, and keeps the n with the highest summed logprob."""
+
+    def __init__(self, job: Job, recipe: Recipe, first_index: int) -> None:
+        self._job, self._recipe, self._first_index = job, recipe, first_index
+        self._results: list[Update] = []
+
+    def start(self, prompt: Prompt, max_tokens: int) -> list[Request]:
+        report = _ranking_report(self._recipe, "best_of")
+        requests = self._recipe.requests(prompt, max_tokens, 0, self._receive)
+        return [replace(request, report=report, stream=False) for request in requests]
+
+    def _receive(self, update: Update) -> None:
+        self._results.append(update)
+        if len(self._results) < self._recipe.width:
+            return
+
+        def rank(result: Update) -> tuple[bool, float, int]:
+            total = 0.0 if result.scores is None else math.fsum(result.scores.values.tolist())
+            return result.error is None, -total, result.index
+
+        for place, best in enumerate(sorted(self._results, key=rank)[: self._recipe.options.n]):
+            scores = best.scores if self._recipe.report else None
+            self._job.deliver(replace(best, index=self._first_index + place, scores=scores))
+
+
+@dataclass(frozen=True)
+class _Beam:
+    tokens: tuple[int, ...] = ()
+    rows: tuple[tuple[Scores, int], ...] = ()  # Each token's position, and its place in the top.
+    total: float = 0.0
+    ended: bool = False
+
+
+class BeamSearch:
+    """Each round asks for one position of every live beam, which the prefix cache makes cheap."""
+
+    def __init__(self, job: Job, recipe: Recipe, first_index: int, number: int) -> None:
+        self._job, self._recipe, self._first_index, self._number = job, recipe, first_index, number
+        self._width = recipe.options.n
+        self._live, self._ended = [_Beam()], list[_Beam]()
+        self._results: list[Update] = []
+        self._cached_tokens: int | None = None
+
+    def start(self, prompt: Prompt, max_tokens: int) -> list[Request]:
+        recipe, options = self._recipe, self._recipe.options
+        conflicts = {
+            "prompt_embeds": prompt.embeddings is not None,
+            "prompt_logprobs": recipe.prompt_report,
+            "logprob_token_ids": options.logprob_token_ids,
+            "max_tokens 0": not max_tokens,
+            "structured output": options.grammar,
+            "logits_processors": options.logits_processors,
+            "allowed_token_ids": options.allowed_token_ids,
+            "logit_bias": options.logit_bias,
+            "bad_words": options.bad_words,
+            "min_tokens": options.min_tokens,
+        }
+        if conflict := next((name for name, given in conflicts.items() if given), None):
+            raise RequestError("use_beam_search", f"it cannot be combined with {conflict}")
+        self._prompt, self._max_tokens = prompt, max_tokens
+        self._shown = _ranking_report(recipe, "use_beam_search")
+        top = min(recipe.model.size, max(2 * self._width, self._shown.top))
+        stage = "raw" if self._shown.stage == "raw" else "tempered"
+        self._report = Report(top, stage=stage, temperature=self._shown.temperature)  # type: ignore[arg-type]
+        return self._round()
+
+    def _round(self) -> list[Request]:
+        options = self._recipe.options
+        return [
+            Request(
+                self._recipe.model.lane,
+                [*self._prompt.ids, *beam.tokens],
+                self._receive,
+                index,
+                priority=options.priority,
+                salt=options.cache_salt,
+                max_tokens=1,
+                sampling=Sampling(temperature=0),
+                report=self._report,
+            )
+            for index, beam in enumerate(self._live)
+        ]
+
+    def _receive(self, update: Update) -> None:
+        self._results.append(update)
+        if len(self._results) < len(self._live):
+            return
+        results, self._results = sorted(self._results, key=lambda result: result.index), []
+        if self._cached_tokens is None:
+            self._cached_tokens = update.cached_tokens
+        if error := next((result.error for result in results if result.error), None):
+            self._finish("error", error)
+        elif self._job.aborted(self._number):
+            self._finish("abort")
+        else:
+            self._extend(results)
+            if self._live and len(self._live[0].tokens) < self._max_tokens:
+                self._job.launch({self._number: self._round()})
+            else:
+                self._finish("length")
+
+    def _extend(self, results: list[Update]) -> None:
+        ends = () if self._recipe.options.ignore_eos else self._recipe.model.eos_ids
+        candidates = []
+        for beam, result in zip(self._live, results, strict=True):
+            assert result.scores is not None
+            ids, values = result.scores.top_ids[0].tolist(), result.scores.top_values[0].tolist()
+            for place, token in enumerate(ids[: 2 * self._width]):
+                candidates.append((beam.total + values[place], token, beam, (result.scores, place)))
+
+        def grown(total: float, token: int, beam: _Beam, row: tuple[Scores, int]) -> _Beam:
+            return _Beam((*beam.tokens, token), (*beam.rows, row), total, token in ends)
+
+        self._ended += [grown(*candidate) for candidate in candidates if candidate[1] in ends]
+        self._ended = heapq.nlargest(self._width, self._ended, key=self._merit)
+        going = (candidate for candidate in candidates if candidate[1] not in ends)
+        self._live = [grown(*c) for c in heapq.nlargest(self._width, going, key=lambda c: c[0])]
+
+    def _merit(self, beam: _Beam) -> float:
+        length = len(self._prompt.ids) + len(beam.tokens) - beam.ended
+        return float(beam.total / length**self._recipe.options.length_penalty)
+
+    def _finish(self, reason: FinishReason, error: RequestError | None = None) -> None:
+        best = heapq.nlargest(self._width, self._ended + self._live, key=self._merit)
+        # There are fewer beams than asked for only if the search had not fanned out yet.
+        for place, beam in enumerate(best + [_Beam()] * (self._width - len(best))):
+            update = self._update(beam, self._first_index + place)
+            update.finish_reason, update.error = "stop" if beam.ended else reason, error
+            self._job.deliver(update)
+
+    def _update(self, beam: _Beam, index: int) -> Update:
+        transcript = self._recipe.transcript(self._prompt)
+        tokens = list(beam.tokens[: len(beam.tokens) - beam.ended])
+        for token in tokens:
+            transcript.add(token, may_stop=False)
+        if beam.ended and self._recipe.options.include_stop_str_in_output:
+            tokens.append(beam.tokens[-1])
+            transcript.add_stop_token(tokens[-1])
+        update = Update(index, tokens, cached_tokens=self._cached_tokens or 0)
+        update.text, update.offsets = transcript.take(final=True)
+        update.stop_reason = beam.tokens[-1] if beam.ended else None
+        if self._recipe.report:
+            update.scores = scores = Scores.empty(len(tokens), self._shown)
+            for row, (found, place) in enumerate(beam.rows[: len(tokens)]):
+                scores.values[row], scores.ranks[row] = found.top_values[0, place], place + 1
+                scores.top_ids[row] = found.top_ids[0, : self._shown.top]
+                scores.top_values[row] = found.top_values[0, : self._shown.top]
+        return update

@@ -1,0 +1,218 @@
+"""The loaded models and their engine. Every dialect and command comes in through here."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from logprobe.backends.cpu import CpuBackend
+from logprobe.backends.protocol import Backend
+from logprobe.engine.cache import BlockCache
+from logprobe.engine.loop import Engine
+from logprobe.engine.request import Request
+from logprobe.engine.scheduler import Scheduler
+from logprobe.errors import ModelError, NotFoundError, RequestError
+from logprobe.service import pooling
+from logprobe.service.job import Job
+from logprobe.service.model import ServedModel
+from logprobe.service.options import Options
+from logprobe.service.prompts import Prompt
+from logprobe.service.requests import Recipe, at_most, check_length
+from logprobe.service.search import BeamSearch, BestOf
+from logprobe.service.settings import ModelSettings, Settings
+
+log = logging.getLogger(__name__)
+Task = Literal["generate", "score", "embed"]
+_KINDS: dict[Task, str] = {
+    "generate": "generates text: use /v1/completions or /v1/chat/completions",
+    "score": "is a reward model or classifier: use /v1/reward, /classify, /score or /pooling",
+    "embed": "is an embedding model: use /v1/embeddings",
+}
+# The prefix cache fills whatever it is given, so by default it leaves most memory to others.
+_CACHE_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    used_tokens: int
+    capacity: int
+
+
+class Service:
+    def __init__(
+        self, models: Sequence[ModelSettings], settings: Settings, backend: Backend | None = None
+    ) -> None:
+        self.settings = settings
+        self.backend = backend or CpuBackend(settings.threads)
+        names = [name for model in models for name in model.names or (model.source,)]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ModelError(f"two models are named {twice}: give one of them `,name=OTHER`")
+        self.models = [self._load(model) for model in models]
+        self.engine = Engine(self._scheduler())
+        self._jobs: dict[Job, Sequence[str]] = {}  # With the name of each prompt, if it has any.
+        self._names: set[str] = set()
+        self._lock = threading.Lock()
+
+    def _load(self, settings: ModelSettings) -> ServedModel:
+        start = time.perf_counter()
+        model = ServedModel(settings, self.backend)
+        log.info(
+            "%s: %s in %s, context of %d tokens, loaded in %.1f s",
+            *(model.name, model.definition.architecture, model.dtype, model.context),
+            time.perf_counter() - start,
+        )
+        return model
+
+    def _scheduler(self) -> Scheduler:
+        settings, size = self.settings, self.backend.block_tokens
+        largest = max(model.block_bytes for model in self.models)
+        if settings.kv_cache_tokens:
+            budget = -(-settings.kv_cache_tokens // size) * largest
+        else:
+            free = self.backend.free_memory()
+            one_context = max(-(-m.context // size) * m.block_bytes for m in self.models)
+            budget = max(largest, int(free * _CACHE_SHARE), min(one_context, int(free * 0.8)))
+        scheduler = Scheduler(
+            BlockCache(budget, size), settings.max_num_seqs, settings.max_num_batched_tokens
+        )
+        for model in self.models:
+            blocks = min(budget // model.block_bytes, 1 << 25)
+            try:
+                runner = self.backend.start(model.program, model.weights, blocks)
+            except (ValueError, MemoryError) as error:
+                raise ModelError(f"{model.name} cannot be started: {error}") from error
+            model.lane = scheduler.add_model(model.program, runner, model.block_bytes)
+            model.capacity = blocks * size
+        log.info(
+            "%s; cache of %d tokens (%.1f GB, taken as it fills)",
+            *(self.backend.describe(), budget // largest * size, budget / 1e9),
+        )
+        return scheduler
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def model(self, name: str | None, *tasks: Task) -> ServedModel:
+        """The model of that name, or else the first that can do one of the tasks, in order."""
+        candidates = [model for model in self.models if name in model.names]
+        if not candidates and name not in (None, "", "default"):
+            served = ", ".join(model.name for model in self.models)
+            raise NotFoundError(
+                "model", f"the model `{name}` does not exist; this server has {served}"
+            )
+        candidates = candidates or self.models
+        for task in tasks or _KINDS:
+            if found := next((model for model in candidates if model.head.task == task), None):
+                return found
+        raise RequestError("model", f"{candidates[0].name} {_KINDS[candidates[0].head.task]}")
+
+    def generate(
+        self, model: ServedModel, items: Sequence[tuple[Prompt, Options]], names: Sequence[str] = ()
+    ) -> Job:
+        """Choices are numbered by prompt, then by sample. `names` let `abort` find each prompt."""
+        self._check_batch([prompt for prompt, _ in items])
+        recipes: dict[int, Recipe] = {}
+        for _, options in items:
+            if id(options) not in recipes:
+                recipes[id(options)] = Recipe(model, self.settings, options)
+        checked = [(p, recipes[id(o)], recipes[id(o)].max_tokens(p)) for p, o in items]
+        at_most("n", sum(r.width for _, r, _ in checked), self.settings.limits.max_n, "max-n")
+        self._check_reply(sum(recipe.reply_values(p, tokens) for p, recipe, tokens in checked))
+
+        job = Job(self.engine, sum(options.n for _, options in items), self._forget)
+        groups: dict[int, Sequence[Request]] = {}
+        index = 0
+        for number, (prompt, recipe, max_tokens) in enumerate(checked):
+            if recipe.options.use_beam_search:
+                groups[number] = BeamSearch(job, recipe, index, number).start(prompt, max_tokens)
+            elif recipe.width > recipe.options.n:
+                groups[number] = BestOf(job, recipe, index).start(prompt, max_tokens)
+            else:
+                groups[number] = recipe.requests(prompt, max_tokens, index, job.deliver)
+            index += recipe.options.n
+        return self._start(job, groups, names)
+
+    def pool(
+        self,
+        model: ServedModel,
+        prompts: Sequence[Prompt],
+        *,
+        each_token: bool = False,
+        priority: int = 0,
+        salt: str | None = None,
+        names: Sequence[str] = (),
+    ) -> Job:
+        """Each update's `states` has the head's output at the positions that it reads."""
+        self._check_batch(prompts)
+        job = Job(self.engine, len(prompts), self._forget)
+        requests = []
+        for index, prompt in enumerate(prompts):
+            check_length(model, prompt, 0)
+            request = Request(
+                model.lane, prompt.ids, job.deliver, index, priority=priority, salt=salt
+            )
+            request.state_positions = pooling.positions(model, prompt, each_token)
+            request.through_head, request.second_segment = True, prompt.second_segment
+            requests.append(request)
+        rows = sum(
+            len(r.state_positions) if each_token or pooling.has_rows(model) else 1 for r in requests
+        )
+        self._check_reply(rows * model.program.output_size)
+        return self._start(job, {request.index: [request] for request in requests}, names)
+
+    def _check_batch(self, prompts: Sequence[Prompt]) -> None:
+        if not prompts:
+            raise RequestError(None, "the request has no input")
+        at_most(prompts[0].field, len(prompts), self.settings.limits.max_prompts, "max-prompts")
+
+    def _check_reply(self, values: int) -> None:
+        if values > (limit := self.settings.limits.max_reply_values):
+            raise RequestError(
+                None,
+                f"the reply could hold {values} values, over the limit of {limit} "
+                "(--max-reply-values): ask for fewer logprobs, tokens or prompts",
+            )
+
+    def _start(self, job: Job, groups: dict[int, Sequence[Request]], names: Sequence[str]) -> Job:
+        with self._lock:
+            if len(set(names)) < len(names) or not self._names.isdisjoint(names):
+                raise RequestError("request_id", "this id is occupied by a running request")
+            self._jobs[job] = names
+            self._names.update(names)
+        try:
+            job.launch(groups)
+        except BaseException:
+            self._forget(job)
+            raise
+        return job
+
+    def _forget(self, job: Job) -> None:
+        with self._lock:
+            self._names.difference_update(self._jobs.pop(job, ()))
+
+    def abort(self, matches: Callable[[str], bool] | None = None) -> int:
+        """Ends the prompts whose names match, or everything. Returns how many jobs that touched."""
+        with self._lock:
+            jobs = list(self._jobs.items())
+        touched = 0
+        for job, names in jobs:
+            numbers = matches and [number for number, name in enumerate(names) if matches(name)]
+            if numbers != []:
+                job.abort(numbers)
+                touched += 1
+        return touched
+
+    def flush_cache(self) -> None:
+        self.engine.call(self.engine.scheduler.flush)
+
+    def load(self) -> Load:
+        """Read without waiting for the engine, so that it answers during a long step."""
+        scheduler, capacity = self.engine.scheduler, self.models[0].capacity
+        running = sum(len(lane.running) for lane in scheduler.lanes)
+        waiting = sum(len(lane.waiting) for lane in scheduler.lanes)
+        blocks = scheduler.cache.held_bytes // self.models[0].block_bytes
+        return Load(running, waiting, blocks * self.backend.block_tokens, capacity)

@@ -1,0 +1,48 @@
+"""What an operator can choose."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+LogprobsMode = Literal[
+    "raw_logprobs", "tempered_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
+]
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    source: str  # A hub name or a folder.
+    names: tuple[str, ...] = ()
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    max_model_len: int | None = None
+    generation_config: str = "auto"  # Or "vllm" for none, or a folder.
+    generation_overrides: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """On one request. Each has the flag of its name."""
+
+    max_body_bytes: int = 256 << 20
+    max_prompts: int = 16384
+    max_n: int = 16384  # Also of all choices together.
+    max_stops: int = 256
+    max_stop_length: int = 1024
+    max_logprobs: int | None = None
+    max_reply_values: int = 10_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 576
+    kv_cache_tokens: int | None = None
+    logprobs_mode: LogprobsMode | None = None
+    logits_processor_pattern: str | None = None
+    trust_request_chat_template: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)

@@ -1,0 +1,126 @@
+"""Structured output, through llguidance."""
+
+import json
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import tokenizers
+
+from logprobe.backends.step import Bitmask
+from logprobe.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Unbounded whitespace lets a weak model pad for ever instead of closing its object.
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
+    source: Any
+    field: str  # For errors.
+    whitespace: str | None = None  # A pattern for the space between JSON's tokens; "" for none.
+    closed_objects: bool = False
+    after_token: int | None = None  # The output is free up to this token.
+
+
+class Matcher:
+    """The engine's `Constraint`."""
+
+    def __init__(
+        self, matcher: "LLMatcher", grammar: Grammar, ends: Sequence[int], size: int
+    ) -> None:
+        self._matcher, self._grammar, self._ends, self._size = matcher, grammar, ends, size
+        self._waiting = grammar.after_token is not None
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._grammar, self._ends, self._size)
+
+    def allowed(self) -> Bitmask:
+        words = (self._size + 31) // 32
+        if self._waiting:
+            return np.full(words, 0xFFFFFFFF, np.uint32)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
+        if self._matcher.is_error():
+            raise RequestError(self._grammar.field, _first_lines(self._matcher.get_error()))
+        return mask
+
+    def advance(self, token: int) -> bool:
+        if self._waiting:
+            self._waiting = token != self._grammar.after_token
+        elif token in self._ends:
+            return True
+        else:
+            self._matcher.consume_token(token)
+        return False
+
+
+class Grammars:
+    """Compiles grammars for one model. Its token tree takes a while, and waits for the first."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, size: int, ends: Sequence[int]) -> None:
+        self._tokenizer, self._size, self._ends = tokenizer, size, ends
+        self._tree: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, grammar: Grammar) -> Matcher:
+        from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+        if not self._ends:
+            raise RequestError(grammar.field, "the model has no end-of-sequence token")
+        try:
+            with self._lock:
+                size = max(self._size, self._tokenizer.get_vocab_size())
+                self._tree = self._tree or LLTokenizer(
+                    self._tokenizer.to_str(), size, [*self._ends]
+                )
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(self._tree, self._translate(grammar), log_level=0, limits=limits)
+        except (ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
+            raise RequestError(grammar.field, f"it cannot be compiled: {error}") from error
+        if matcher.is_error():
+            raise RequestError(grammar.field, _first_lines(matcher.get_error()))
+        return Matcher(matcher, grammar, self._ends, self._size)
+
+    def _translate(self, grammar: Grammar) -> str:
+        from llguidance import LLMatcher, StructTag, grammar_from
+
+        source = grammar.source
+        if grammar.kind in ("json", "structural_tag") and isinstance(source, str):
+            source = json.loads(source)
+        if grammar.kind == "json":
+            spacing: Any = {"whitespace_pattern": grammar.whitespace or _WHITESPACE}
+            if grammar.whitespace == "":
+                spacing = {"whitespace_flexible": False}
+            schema = _closed(source) if grammar.closed_objects else source
+            return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=spacing)
+        if grammar.kind == "choice":
+            options = (json.dumps(option, ensure_ascii=False) for option in source)
+            return grammar_from("lark", "start: " + " | ".join(options))
+        if grammar.kind != "structural_tag":
+            return grammar_from(grammar.kind, source)
+        tags = [
+            StructTag(trigger=trigger, begin=tag["begin"], grammar=tag["schema"], end=tag["end"])
+            for tag in source["structures"]
+            for trigger in [t for t in source["triggers"] if tag["begin"].startswith(t)][:1]
+        ]
+        special = all(self._tokenizer.token_to_id(tag.trigger) is not None for tag in tags)
+        return StructTag.to_grammar(tags, assume_special=special)
+
+
+def _closed(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_closed(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closing = {"additionalProperties": False} if schema.get("type") == "object" else {}
+    return closing | {k: v if k in ("const", "enum") else _closed(v) for k, v in schema.items()}
+
+
+def _first_lines(error: str) -> str:
+    return " ".join(error.split())[:400]

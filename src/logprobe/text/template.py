@@ -1,0 +1,95 @@
+"""Chat templates. They come with models and are not trusted: this is the one renderer."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from logprobe.errors import ModelError, RequestError
+from logprobe.models.files.hub import read_json
+
+Message = dict[str, Any]
+_OPEN_END = "LOGPROBEOPENEND "
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's part for trainers, and renders as its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys, and models were not trained on that."""
+    allowed = {key: options[key] for key in ("indent", "separators", "sort_keys") if key in options}
+    return json.dumps(value, ensure_ascii=ensure_ascii, **allowed)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _raise
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+
+@lru_cache(maxsize=32)
+def _compile(source: str) -> jinja2.Template:
+    return _ENVIRONMENT.from_string(source)
+
+
+def find_templates(folder: Path, config: Mapping[str, Any], override: str | None) -> dict[str, str]:
+    """A model's templates by name. `override` is a file, or a template itself."""
+    if override is not None:
+        try:
+            source = override if "{%" in override or "{{" in override else _read(Path(override))
+            _compile(source)
+        except (OSError, ValueError, jinja2.TemplateError) as error:
+            raise ModelError(f"--chat-template cannot be used: {error}") from error
+        return {"default": source}
+    stored = config.get("chat_template") or read_json(folder / "chat_template.json").get(
+        "chat_template"
+    )
+    entries = [{"name": "default", "template": stored}] if isinstance(stored, str) else stored or []
+    templates = {entry["name"]: entry["template"] for entry in entries}
+    templates |= {f.stem: _read(f) for f in folder.glob("additional_chat_templates/*.jinja")}
+    if (file := folder / "chat_template.jinja").is_file():
+        templates["default"] = _read(file)
+    return templates
+
+
+def _read(file: Path) -> str:
+    return file.read_text(encoding="utf-8-sig")
+
+
+def render(
+    source: str, messages: Sequence[Message], variables: Mapping[str, Any], leave_open: bool
+) -> str:
+    """With `leave_open`, the text ends where the last message's content does."""
+    if leave_open:
+        messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _OPEN_END}]
+    try:
+        text = _compile(source).render({**variables, "messages": messages})
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise RequestError("messages", f"the chat template failed: {error}") from error
+    if not leave_open:
+        return text
+    if (end := text.rfind(_OPEN_END.strip())) < 0:
+        raise RequestError("continue_final_message", "the template drops the last message")
+    # A template that trims the marker's space would have trimmed the content's too.
+    return text[:end] if text.startswith(_OPEN_END, end) else text[:end].rstrip()

@@ -1,0 +1,122 @@
+"""Incremental decoding, and stop strings matched literally across tokens."""
+
+import codecs
+from collections.abc import Sequence
+from itertools import accumulate
+
+from logprobe.text.vocabulary import Vocabulary
+
+
+class Decoder:
+    """Holds back the bytes of a character until its last one has come."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.pending = b""
+        self.length = 0
+
+    def push(self, token: int) -> tuple[int, str]:
+        """The offset of the character that the token begins in, and the text that it completes."""
+        offset, text = self.length, self._vocabulary.texts[token]
+        if text is None or self.pending:
+            piece = self._vocabulary.pieces[token]
+            if self.pending and piece:  # Bytes that this token does not continue stand before it.
+                broken, _ = codecs.utf_8_decode(self.pending + piece[:1], "replace", False)
+                offset += broken.startswith("\ufffd") and not 0x80 <= piece[0] < 0xC0
+            data = self.pending + piece
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self.pending = data[used:]
+        self.length += len(text)
+        return offset, text
+
+    def flush(self) -> str:
+        text, self.pending = self.pending.decode(errors="replace"), b""
+        self.length += len(text)
+        return text
+
+
+def decode_prompt(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[int]]:
+    """A prompt's text and offsets. A character cut short is left to the output."""
+    texts = [text for token in ids if (text := vocabulary.texts[token]) is not None]
+    if len(texts) == len(ids):
+        offsets = [0, *accumulate(map(len, texts))][:-1]
+    else:
+        decoder = Decoder(vocabulary)
+        pushed = [decoder.push(token) for token in ids]
+        offsets = [offset for offset, _ in pushed]
+        texts = [text for _, text in pushed]
+    whole = "".join(texts)
+    if vocabulary.strips_first_space and whole.startswith(" "):
+        return whole[1:], [max(0, offset - 1) for offset in offsets]
+    return whole, offsets
+
+
+def partial_match(text: str, marker: str) -> int:
+    """The length of the longest end of `text` that could grow into `marker`."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return 0 if start < 0 else len(text) - start
+
+
+class OutputText:
+    """The engine's `Transcript`."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        hidden: frozenset[int],
+        keep_stop: bool,
+        show_stop_token: bool,
+    ) -> None:
+        self._decoder = Decoder(vocabulary)
+        for token in prompt[-3:]:  # The prompt may end inside a character.
+            self._decoder.push(token)
+        self._decoder.length = 0
+        self._stops, self._hidden = stops, hidden
+        self._keep_stop, self._show_stop_token = keep_stop, show_stop_token
+        self._stopped = False
+        self._settled: list[str] = []
+        self._held = ""  # It may be the start of a stop string.
+        self._offsets: list[int] = []
+
+    def add(self, token: int, may_stop: bool) -> str | None:
+        new = self._decode(token, shown=token not in self._hidden)
+        if not self._stops:
+            self._settled.append(new)
+            return None
+        text = self._held + new
+        # The match that ends first wins, so the result does not depend on the tokens' borders.
+        matches = [
+            (start + len(stop), start, stop)
+            for stop in self._stops
+            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
+        ]
+        if matches and may_stop:
+            end, start, stop = min(matches)
+            self._held, self._stopped = text[: end if self._keep_stop else start], True
+            return stop
+        cut = len(text) - max(partial_match(text, stop) for stop in self._stops)
+        self._settled.append(text[:cut])
+        self._held = text[cut:]
+        return None
+
+    def add_stop_token(self, token: int) -> None:
+        shown = self._keep_stop and (self._show_stop_token or token not in self._hidden)
+        self._held += self._decode(token, shown)
+
+    def _decode(self, token: int, shown: bool) -> str:
+        offset, text = self._decoder.push(token) if shown else (self._decoder.length, "")
+        self._offsets.append(offset)
+        return text
+
+    def take(self, final: bool) -> tuple[str, list[int]]:
+        if final:
+            self._settled.append(
+                self._held if self._stopped else self._held + self._decoder.flush()
+            )
+        taken = "".join(self._settled), self._offsets
+        self._settled, self._offsets = [], []
+        return taken
