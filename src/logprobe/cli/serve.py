@@ -53,7 +53,7 @@ def serve(
         list[str] | None,
         Argument(
             metavar="MODEL...",
-            help="A hub name or a folder. Settings for one model follow it: MODEL,name=judge,dtype=float32",
+            help="A hub name or a folder, with any settings of its own: MODEL,name=judge",
         ),
     ] = None,
     model: Annotated[str | None, Option("--model", "--model-path", hidden=True)] = None,

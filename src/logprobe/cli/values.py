@@ -66,8 +66,8 @@ def model_settings(spec: str, shared: ModelSettings) -> ModelSettings:
                 own[key] = value
             case _:
                 raise typer.BadParameter(
-                    f"{source} has the unknown setting {key}; "
-                    "the known ones are name, dtype, revision, tokenizer, chat-template, max-model-len"
+                    f"{source} has the unknown setting {key}; the known ones are "
+                    "name, dtype, revision, tokenizer, chat-template, max-model-len"
                 )
     return replace(shared, **own)
 

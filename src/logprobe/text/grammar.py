@@ -88,29 +88,39 @@ class Grammars:
         return Matcher(matcher, grammar, self._ends, self._size)
 
     def _translate(self, grammar: Grammar) -> str:
-        from llguidance import LLMatcher, StructTag, grammar_from
+        from llguidance import StructTag, grammar_from
 
         source = grammar.source
         if grammar.kind in ("json", "structural_tag") and isinstance(source, str):
             source = json.loads(source)
         if grammar.kind == "json":
-            spacing: Any = {"whitespace_pattern": grammar.whitespace or _WHITESPACE}
-            if grammar.whitespace == "":
-                spacing = {"whitespace_flexible": False}
-            schema = _closed(source) if grammar.closed_objects else source
-            return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=spacing)
+            return grammar_from("json", _schema(source, grammar))
         if grammar.kind == "choice":
             options = (json.dumps(option, ensure_ascii=False) for option in source)
             return grammar_from("lark", "start: " + " | ".join(options))
         if grammar.kind != "structural_tag":
             return grammar_from(grammar.kind, source)
         tags = [
-            StructTag(trigger=trigger, begin=tag["begin"], grammar=tag["schema"], end=tag["end"])
+            StructTag(
+                trigger=trigger,
+                begin=tag["begin"],
+                grammar=_schema(tag["schema"], grammar),
+                end=tag["end"],
+            )
             for tag in source["structures"]
             for trigger in [t for t in source["triggers"] if tag["begin"].startswith(t)][:1]
         ]
         special = all(self._tokenizer.token_to_id(tag.trigger) is not None for tag in tags)
         return StructTag.to_grammar(tags, assume_special=special)
+
+
+def _schema(schema: Any, grammar: Grammar) -> str:
+    spacing: dict[str, Any] = {"whitespace_pattern": grammar.whitespace or _WHITESPACE}
+    if grammar.whitespace == "":
+        spacing = {"whitespace_flexible": False}
+    return json.dumps(
+        {"x-guidance": spacing} | (_closed(schema) if grammar.closed_objects else schema)
+    )
 
 
 def _closed(schema: Any) -> Any:

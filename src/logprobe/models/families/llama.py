@@ -15,6 +15,7 @@ class Llama(Family):
 
     def backbone(self) -> Value:
         config, root = self.config, self.root()
+        config.expect("rope_interleaved", False)
         self.width, queries = config.size("hidden_size"), config.size("num_attention_heads")
         keys = config.size("num_key_value_heads", queries)
         self.heads = Heads(queries, keys, config.size("head_dim", self.width // queries))

@@ -64,10 +64,11 @@ def tokenizer_info(call: Call) -> Json:
     if not call.settings.tokenizer_info:
         raise NotFoundError(None, "the server needs --enable-tokenizer-info-endpoint for this")
     model = call.service.model(call.query.get("model"))
-    template = {"chat_template": model.templates.get("default")}
+    # A stored length of "no limit" is too large for JSON readers.
+    current = {"chat_template": model.templates.get("default"), "model_max_length": model.context}
     return (
         {"tokenizer_class": None}
         | model.tokenizer.config
         | model.tokenizer.special_tokens
-        | template
+        | current
     )

@@ -1,0 +1,56 @@
+import pytest
+import torch
+from support.checkpoints import random_ids, random_model
+from support.running import bits, generate, service_for
+
+from logprobe.backends.cpu import CpuBackend, instruction_sets
+from logprobe.errors import ModelError
+
+
+def underflowing():
+    """Weights, products and attention weights on both sides of the smallest normal number."""
+    model = random_model(seed=5)
+    for layer in model.model.layers:
+        layer.mlp.gate_proj.weight.data *= torch.logspace(-30, 2, 77)[:, None]
+        layer.mlp.up_proj.weight.data *= torch.logspace(-12, 0, 77)[:, None]
+        layer.self_attn.v_proj.weight.data *= torch.logspace(-41, 0, 20)[:, None]
+        layer.self_attn.o_proj.weight.data *= torch.logspace(37, 0, 10).repeat(6).clamp(max=1e18)
+        layer.self_attn.q_proj.weight.data *= 20
+    return model
+
+
+MODELS = {
+    "llama": random_model,
+    "underflow": underflowing,
+    "gemma2": lambda: random_model("gemma2", head_dim=18, num_key_value_heads=3, sliding_window=9),
+    "gpt_neox": lambda: random_model("gpt_neox", rotary_pct=0.4),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", MODELS)
+def test_every_instruction_set_gives_the_same_bits_and_samples(save, name, dtype):
+    folder, results = save(MODELS[name]()), {}
+    sampling = {"seed": 3, "temperature": 0.8, "top_p": 0.9, "min_p": 0.001, "ignore_eos": True}
+    for isa in instruction_sets():
+        with service_for(folder, dtype=dtype, isa=isa) as service:
+            updates = generate(
+                service,
+                [random_ids(270)],
+                n=2,
+                max_tokens=12,
+                logprobs=3,
+                prompt_logprobs=3,
+                **sampling,
+            )
+        results[isa] = [(u.token_ids, bits(u.scores), bits(u.prompt_scores)) for u in updates]
+    assert len(results) > 1
+    assert all(result == results["portable"] for result in results.values())
+
+
+def test_the_environment_chooses_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("LOGPROBE_ISA", "portable")
+    assert CpuBackend().isa == "portable"
+    monkeypatch.setenv("LOGPROBE_ISA", "sse")
+    with pytest.raises(ModelError, match="LOGPROBE_ISA is 'sse'"):
+        CpuBackend()

@@ -1,0 +1,110 @@
+import itertools
+
+import pytest
+from support.checkpoints import random_ids, random_model
+from support.exactness import check_exactness
+from support.running import bits, generate, score, service_for
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_any_mix_equals_each_sequence_alone_and_sampled_equals_rescored(folder, dtype):
+    counts = [check_exactness(folder, dtype, seed) for seed in range(20)]
+    assert sum(count.preemptions for count in counts) > 10
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(service):
+    service.flush_cache()
+
+
+def cold(service, prompt, **options):
+    service.flush_cache()
+    return bits(score(service, [prompt], **options)[0].prompt_scores)
+
+
+def computed(service):
+    return service.engine.call(lambda: service.engine.scheduler.counts.computed_tokens)
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_endings_of_one_context_compute_it_once(service, together):
+    prompts = [random_ids(600) + random_ids(3, seed) for seed in range(1, 5)]
+    expected = [cold(service, prompt, prompt_logprobs=1, ranks=True) for prompt in prompts]
+    service.flush_cache()
+    runner = service.engine.scheduler.lanes[0].runner
+    tokens, rows = computed(service), runner.head_rows
+    batches = [prompts] if together else [[prompt] for prompt in prompts]
+    updates = [u for batch in batches for u in score(service, batch, prompt_logprobs=1, ranks=True)]
+    assert [bits(update.prompt_scores) for update in updates] == expected
+    assert computed(service) - tokens == 612
+    assert runner.head_rows - rows <= 611
+    assert [update.cached_tokens for update in updates] == [0, 600, 600, 600]
+
+
+def test_samples_of_one_prompt_compute_it_once(service):
+    before = computed(service)
+    generate(service, [random_ids(77, seed=9)], n=5, max_tokens=3, ignore_eos=True)
+    assert computed(service) - before == 77 + 5 * 2
+
+
+@pytest.mark.parametrize("shared", [15, 16, 17, 31, 32, 33])
+def test_the_order_of_requests_does_not_matter(service, shared):
+    prompts = [random_ids(shared) + random_ids(20, seed) for seed in (1, 2, 3)]
+    expected = [cold(service, prompt) for prompt in prompts]
+    for order in itertools.permutations(range(3)):
+        service.flush_cache()
+        for place, index in enumerate(order):
+            (update,) = score(service, [prompts[index]])
+            assert bits(update.prompt_scores) == expected[index]
+            assert update.cached_tokens == (shared if place else 0)
+
+
+@pytest.mark.parametrize("others", [1, 7, 31])
+def test_the_size_of_the_batch_does_not_matter(service, others):
+    expected = cold(service, random_ids(12))
+    service.flush_cache()
+    batch = [random_ids(5 + seed, seed) for seed in range(1, others + 1)] + [random_ids(12)]
+    assert bits(score(service, batch)[-1].prompt_scores) == expected
+
+
+def test_many_live_sequences_give_one_result_at_any_step_size(folder):
+    prompts, results = [random_ids(3 + seed * 2, seed) for seed in range(64)], []
+    for step in (127, 128, 129, 255, 256, 257):
+        with service_for(folder, dtype="bfloat16", max_num_batched_tokens=step) as service:
+            updates = generate(service, prompts, max_tokens=20, seed=1, logprobs=1, ignore_eos=True)
+        results.append([(update.token_ids, bits(update.scores)) for update in updates])
+    assert all(result == results[0] for result in results)
+
+
+def test_a_full_hit_computes_nothing_and_changes_nothing(service):
+    prompt, options = random_ids(203, seed=4), {"max_tokens": 1, "temperature": 0, "logprobs": 5}
+    (first,) = generate(service, [prompt], **options)
+    before = computed(service)
+    (second,) = generate(service, [prompt], **options)
+    assert (second.token_ids, bits(second.scores)) == (first.token_ids, bits(first.scores))
+    assert (first.cached_tokens, second.cached_tokens, computed(service)) == (0, 203, before)
+
+
+def test_scores_are_whole_across_chunks_and_preemptions(folder, service):
+    prompts = [random_ids(length, length) for length in (63, 64, 65, 129)]
+    with service_for(folder, max_num_batched_tokens=64, kv_cache_tokens=320) as tight:
+        updates = score(tight, prompts, max_tokens=60, ignore_eos=True)
+        assert tight.engine.scheduler.counts.preemptions > 0
+    assert [len(update.prompt_scores) for update in updates] == [62, 63, 64, 128]
+    assert [bits(update.prompt_scores) for update in updates] == [cold(service, p) for p in prompts]
+
+
+def test_a_salt_separates_cache_entries(service):
+    prompt = random_ids(50, seed=11)
+    hits = [
+        score(service, [prompt], cache_salt=salt)[0].cached_tokens for salt in ("a", "b", None, "a")
+    ]
+    assert hits == [0, 0, 0, 50]
+
+
+def test_full_contexts_of_a_large_vocabulary_are_scored_within_a_small_cache(save):
+    """Their logits would take 20 GB. The memory that scoring takes is a benchmark."""
+    model = random_model(vocab_size=150_000, hidden_size=12, num_hidden_layers=1)
+    prompts = [random_ids(1020) + random_ids(4, seed) for seed in range(32)]
+    with service_for(save(model), kv_cache_tokens=2048) as service:
+        assert [len(update.prompt_scores) for update in score(service, prompts)] == [1023] * 32

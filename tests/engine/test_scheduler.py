@@ -1,0 +1,164 @@
+"""The scheduler and cache under any sequence of events, over a runner that checks every read."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import hypothesis.strategies as st
+from hypothesis import settings
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from logprobe.backends.step import Report
+from logprobe.engine.cache import BlockCache
+from logprobe.engine.request import Request, fold
+from logprobe.engine.scheduler import Scheduler
+
+SIZE = 4
+DECODER = SimpleNamespace(causal=True, hidden_size=1, output_size=1)
+
+
+def following(prefix):
+    return hash(tuple(prefix)) % 3
+
+
+class Ledger:
+    """Stores in each slot the whole prefix that it stands for."""
+
+    def __init__(self, blocks):
+        self.memory = [[None] * SIZE for _ in range(blocks)]
+
+    def release(self, block):
+        self.memory[block] = [None] * SIZE
+
+    def run(self, step):
+        for source, target in step.copies:
+            self.memory[target] = list(self.memory[source])
+        for span in step.spans:
+            earlier = [self.memory[span.blocks[i // SIZE]][i % SIZE] for i in range(span.position)]
+            prefix = earlier[-1] if earlier else ()
+            assert earlier == [prefix[: i + 1] for i in range(span.position)]
+            for position, token in enumerate(span.tokens, span.position):
+                prefix += (token,)
+                self.memory[span.blocks[position // SIZE]][position % SIZE] = prefix
+        for read in step.reads:
+            for row, slot in enumerate(read.slots, read.row):
+                read.scores.values[row] = hash(self.memory[slot // SIZE][slot % SIZE]) % 1000
+        return [following(self.memory[d.slot // SIZE][d.slot % SIZE]) for d in step.draws]
+
+
+def scheduler_for(budget, sequences, step, *block_bytes):
+    scheduler = Scheduler(BlockCache(budget, SIZE), sequences, step)
+    for size in block_bytes:
+        scheduler.add_model(DECODER, Ledger(budget // size), size)
+    return scheduler
+
+
+def advance(scheduler):
+    plan = scheduler.plan()
+    scheduler.commit(plan, plan.lane.runner.run(plan.step))
+    plan.lane.seconds += 1
+    return plan
+
+
+class Events(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.scheduler = scheduler_for(18, 4, 5, 2, 3)
+        self.updates = {}
+
+    @rule(
+        prompts=st.lists(
+            st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=4
+        ),
+        model=st.integers(0, 1),
+        max_tokens=st.integers(0, 10),
+        priority=st.integers(0, 1),
+        scored=st.booleans(),
+    )
+    def submit(self, prompts, model, max_tokens, priority, scored):
+        batch = []
+        for prompt in prompts:
+            updates = []
+            request = Request(model, prompt, updates.append, stream=True, priority=priority)
+            request.max_tokens, request.prompt_report = max_tokens, Report() if scored else None
+            self.updates[request] = updates
+            batch.append(self.scheduler.prepare(request))
+        self.scheduler.add(batch)
+
+    @precondition(lambda self: self.scheduler.sequences)
+    @rule(steps=st.integers(1, 8))
+    def step(self, steps):
+        for _ in range(steps):
+            if self.scheduler.sequences:
+                advance(self.scheduler)
+
+    @precondition(lambda self: self.updates)
+    @rule(data=st.data())
+    def abort(self, data):
+        self.scheduler.abort([list(self.updates)[data.draw(st.integers(0, len(self.updates) - 1))]])
+
+    @rule()
+    def flush(self):
+        self.scheduler.flush()
+
+    @invariant()
+    def the_books_balance(self):
+        cache, sequences = self.scheduler.cache, self.scheduler.sequences.values()
+        users = Counter(block for sequence in sequences for block in sequence.table.blocks)
+        assert all(block.users == count for block, count in users.items())
+        assert len({(block.store, block.index) for block in users}) == len(users)
+        assert cache.held_bytes == sum(block.store.block_bytes for block in users)
+        assert cache.held_bytes <= cache.resident_bytes <= cache.budget
+
+    def teardown(self):
+        for _ in range(30 * len(self.updates)):
+            if self.scheduler.sequences:
+                advance(self.scheduler)
+        for request, updates in self.updates.items():
+            assert [bool(u.finish_reason) for u in updates] == [False] * (len(updates) - 1) + [True]
+            result, tokens = fold(updates), list(request.prompt)
+            while len(tokens) < len(request.prompt) + request.max_tokens:
+                tokens.append(following(tokens))
+            length = (
+                len(result.token_ids) if result.finish_reason == "abort" else request.max_tokens
+            )
+            assert result.token_ids == tokens[len(request.prompt) :][:length]
+            if request.prompt_report and result.finish_reason != "abort":
+                expected = [hash(tuple(tokens[:i])) % 1000 for i in range(1, len(request.prompt))]
+                assert result.prompt_scores.values.tolist() == expected
+        cache = self.scheduler.cache
+        cache.clear()
+        assert all(len(s.spare) + len(s.released) == s.created for s in cache.stores)
+
+
+TestEvents = Events.TestCase
+TestEvents.settings = settings(max_examples=300, stateful_step_count=40)
+
+
+def finishing_order(scheduler, *batches):
+    order = []
+    for batch in batches:
+        requests = [
+            Request(model, [index] * 8, lambda u: order.append(u.index), index, priority=priority)
+            for index, model, priority in batch
+        ]
+        scheduler.add(map(scheduler.prepare, requests))
+    while scheduler.sequences:
+        advance(scheduler)
+    return order
+
+
+def test_a_lower_priority_number_runs_first():
+    batches = [[(0, 0, 5)], [(1, 0, 0)], [(2, 0, -3)]]
+    assert finishing_order(scheduler_for(99, 1, 8, 1), *batches) == [2, 1, 0]
+
+
+def test_a_large_batch_does_not_starve_a_small_request():
+    order = finishing_order(
+        scheduler_for(99, 4, 8, 1), [(i, 0, 0) for i in range(50)], [(50, 0, 0)]
+    )
+    assert order.index(50) == 1
+
+
+def test_models_take_turns():
+    batches = [[(model * 10 + i, model, 0) for i in range(3)] for model in (0, 1)]
+    assert finishing_order(scheduler_for(99, 4, 8, 1, 1), *batches) == [0, 10, 1, 11, 2, 12]

@@ -1,0 +1,93 @@
+import json
+import re
+import socket
+from types import SimpleNamespace
+
+import pytest
+from support.checkpoints import random_ids
+from support.running import serving, stepping, wait_until
+
+from logprobe.server.app import ROUTES
+from logprobe.service.settings import Limits
+
+
+def test_every_documented_example_works(client):
+    paths = client.get("/openapi.json")["paths"]
+    assert paths.keys() == ROUTES.keys()
+    for path, methods in paths.items():
+        ((method, operation),) = methods.items()
+        content = operation.get("requestBody", {}).get("content", {}).get("application/json")
+        response = client.http.request(method, path, json=content and content["example"])
+        assert response.status_code == (404 if path == "/tokenizer_info" else 200), path
+        assert operation["summary"]
+
+
+def test_the_docs_page_loads_nothing_from_outside(client):
+    page = client.http.get("/docs").text
+    assets = re.findall(r'(?:src|href)="([^"]+)"', page)
+    assert len(assets) == 3
+    assert "://" not in page
+    assert all(client.http.get(asset).status_code == 200 for asset in assets)
+
+
+@pytest.mark.parametrize(
+    "content", [b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 100_000]
+)
+def test_a_body_that_is_not_a_json_object(client, content):
+    response = client.http.post("/v1/completions", content=content)
+    assert response.status_code == 400
+    assert "JSON" in response.json()["error"]["message"]
+
+
+def test_an_unknown_field_is_logged_once(client, caplog):
+    for _ in range(2):
+        client.complete("a", max_tokens=1, **{"novel\nfield": 1, "user": "me"})
+    assert [record.getMessage() for record in caplog.records] == [
+        "ignoring the unknown field 'novel\\nfield'"
+    ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_frees_the_work_within_a_step(client, stream):
+    body = json.dumps({"prompt": "a", "max_tokens": 900, "ignore_eos": True, "stream": stream})
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    engine = client.service.engine
+    with stepping(client.service) as advance:
+        with socket.create_connection(("127.0.0.1", client.http.base_url.port)) as connection:
+            connection.sendall((head + body).encode())
+            advance(3)
+            assert client.get("/load") == {"server_load": 1}
+        wait_until(lambda: not engine._commands.empty())
+        advance(1)
+        assert (
+            engine.call(client.service.load).used_tokens == client.get("/load")["server_load"] == 0
+        )
+
+
+def test_limits_name_their_flags(folder):
+    limits = Limits(
+        max_body_bytes=3000, max_prompts=2, max_n=4, max_logprobs=20, max_reply_values=100
+    )
+    with serving(folder, kv_cache_tokens=256, limits=limits) as client:
+        for status, flag, body in [
+            (400, "--kv-cache-tokens", {"prompt": random_ids(400)}),
+            (413, "--max-body-bytes", {"prompt": "a" * 3000}),
+            (400, "--max-prompts", {"prompt": ["a"] * 3}),
+            (400, "--max-n", {"prompt": ["a"] * 2, "n": 3}),
+            (400, "--max-logprobs", {"prompt": "a", "logprobs": 21}),
+            (400, "--max-reply-values", {"prompt": "a", "logprobs": 6}),
+        ]:
+            assert flag in client.refusal("/v1/completions", status, **body)["message"]
+        assert client.complete(random_ids(5), logprobs=5)["finish_reason"]
+
+
+def test_a_dead_engine_fails_its_requests_and_its_health(folder):
+    with serving(folder) as client:
+        client.service.engine.scheduler.lanes[0].runner = SimpleNamespace(run=lambda step: 1 / 0)
+        for _ in range(2):
+            assert (
+                "the engine died" in client.refusal("/v1/completions", 500, prompt="a")["message"]
+            )
+        assert client.http.get("/health").status_code == 503

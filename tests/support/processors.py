@@ -1,0 +1,20 @@
+"""Logits processors for the test servers."""
+
+
+class Script:
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def __call__(self, output, logits):
+        if len(output) < len(self.tokens):
+            logits[self.tokens[len(output)]] += 1000
+        return logits
+
+
+def repeat_first(prompt, output, logits):
+    logits[prompt[0]] += 1000
+    return logits
+
+
+def broken(output, logits):
+    raise ZeroDivisionError("on purpose")

@@ -1,0 +1,102 @@
+import re
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support.running import Client
+
+COMMAND = [sys.executable, "-m", "logprobe"]
+
+
+@contextmanager
+def launched(*arguments):
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            lines = []
+            for line in process.stderr:
+                lines.append(line)
+                if url := re.search(r"serving on (\S+)", line):
+                    break
+            assert url, lines
+            yield Client(url[1])
+        finally:
+            process.terminate()
+
+
+def test_vllms_launch_line(folder):
+    flags = """--port 0 --served-model-name a b --dtype bfloat16 --max_model_len 0.5K
+        --enable-prefix-caching --enable-force-include-usage --return-tokens-as-token-ids
+        --logprobs-mode processed_logprobs --enable-request-id-headers
+        --enable-tokenizer-info-endpoint --scheduling-policy priority"""
+    with launched(
+        "serve", folder, *flags.split(), "--chat-template", "{{ messages[0].content }}!"
+    ) as client:
+        assert [(m["id"], m["max_model_len"]) for m in client.get("/v1/models")["data"]] == [
+            ("a", 512),
+            ("b", 512),
+        ]
+        first, last = client.events(
+            "/v1/completions", prompt="a", max_tokens=1, top_k=1, logprobs=0
+        )
+        assert first["usage"]["completion_tokens"] == last["usage"]["completion_tokens"] == 1
+        assert first["choices"][0]["logprobs"]["token_logprobs"] == [0.0]
+        assert first["choices"][0]["logprobs"]["tokens"][0].startswith("token_id:")
+        assert client.post("/tokenize", messages=[{"role": "user", "content": "a"}])[
+            "tokens"
+        ] == client.ids("a!")
+        assert client.get("/tokenizer_info")["eos_token"] == "</s>"
+        sent = client.http.post("/v1/completions", json={"prompt": "a", "request_id": "x\r\ny"})
+        assert sent.headers["x-request-id"] == "x%0D%0Ay"
+
+
+def test_lmdeploys_launch_line(folder):
+    flags = "--server-port 0 --model-name mine --backend pytorch --logprobs-mode raw_logprobs"
+    with launched("serve", "api_server", folder, *flags.split()) as client:
+        assert client.get("/model_info")["served_model_name"] == "mine"
+
+
+def test_several_models_and_the_best_of_n_example(folder, judge_folder):
+    judge = f"{judge_folder},name=judge,dtype=bfloat16,max-model-len=700"
+    with launched("serve", folder, judge, "--port", 0) as client:
+        infos = [client.get(f"/server_info?model={name}") for name in ("", "judge")]
+        assert [(i["dtype"], i["context_length"]) for i in infos] == [
+            ("float32", 1024),
+            ("bfloat16", 700),
+        ]
+        example = Path(__file__).parents[1] / "examples" / "best_of_n.py"
+        printed = subprocess.check_output(
+            [sys.executable, example, "--url", client.url, "-n", "4"], text=True
+        )
+    rewards = [float(line.split()[0]) for line in printed.strip().split("\n")]
+    assert len(rewards) == 4
+    assert rewards == sorted(rewards, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["./nowhere"], "neither a folder nor"),
+        (["{folder}", "--dtype", "half"], "auto, bfloat16 or float32"),
+        (["{folder},colour=red"], "unknown setting colour"),
+        (["{folder}", "{folder}"], "two models are named"),
+        (["{folder}", "--chat-template", "missing.jinja"], "--chat-template"),
+        (["{folder}", "--port", "{busy}"], "cannot listen"),
+    ],
+)
+def test_a_refusal_at_the_start_is_a_message(folder, arguments, named):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        arguments = [each.format(folder=folder, busy=busy.getsockname()[1]) for each in arguments]
+        result = subprocess.run(
+            [*COMMAND, "serve", "--port", "0", *arguments],
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+    assert result.returncode
+    assert named in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,151 @@
+import hypothesis.strategies as st
+import pytest
+import sentencepiece
+from hypothesis import given
+from support.checkpoints import VOCABULARY
+from support.tokenizers import BOS, CORPUS, SECOND_EOS, save_byte_level, save_sentencepiece
+
+from logprobe.errors import ModelError, RequestError
+from logprobe.text.reply import ReplyParser, ToolCall
+from logprobe.text.template import render
+from logprobe.text.tokenizer import Tokenizer, text_offsets
+from logprobe.text.transcript import OutputText, decode_prompt
+from logprobe.text.vocabulary import Vocabulary
+
+FRAGMENTS = ["The", " switch", " is", " ", "a", "b", "ab", "🦉", "龜", "ż", "\n", "river"]
+TEXTS = st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=12).map("".join)
+
+
+@pytest.fixture(scope="module", params=[save_byte_level, save_sentencepiece])
+def tools(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    request.param(folder)
+    tokenizer = Tokenizer(folder)
+    return tokenizer, Vocabulary(tokenizer.backend, VOCABULARY)
+
+
+@pytest.mark.parametrize("prefix", [True, False])
+def test_a_sentencepiece_model_gives_the_ids_of_its_own_library(tmp_path, prefix):
+    save_sentencepiece(tmp_path, add_dummy_prefix=prefix)
+    ours, theirs = (
+        Tokenizer(tmp_path),
+        sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")),
+    )
+    for text in [*CORPUS, "  two  spaces ", "\ttab\nline", "thethe theirs"]:
+        assert ours.encode(text, True).ids == [BOS, *theirs.encode(text)]
+        assert ours.decode(theirs.encode(text)) == text
+    assert ours.encode("<|end|>", False).ids == [SECOND_EOS]
+    assert ours.backend.get_vocab_size() == theirs.vocab_size()
+
+
+def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
+    with pytest.raises(ModelError, match=r"no tokenizer\.json"):
+        Tokenizer(tmp_path)
+
+
+def test_no_two_tokens_share_a_key(tools):
+    assert len(set(tools[1].keys)) == VOCABULARY
+
+
+@given(text=TEXTS)
+def test_offsets_point_at_their_tokens(tools, text):
+    tokenizer, vocabulary = tools
+    encoding = tokenizer.encode(text, False)
+    decoded, offsets = decode_prompt(vocabulary, encoding.ids)
+    assert decoded == text
+    for found in (offsets, text_offsets(encoding)):
+        for token, offset in list(zip(encoding.ids, found, strict=True))[1:]:
+            if offset:
+                assert vocabulary.pieces[token][:1] in text[offset].encode()
+            assert text.startswith(vocabulary.texts[token] or "", offset) or not offset
+
+
+@given(ids=st.lists(st.integers(4, VOCABULARY - 1), max_size=20), cuts=st.sets(st.integers(0, 20)))
+def test_any_tokens_decode_as_their_bytes_do(tools, ids, cuts):
+    vocabulary = tools[1]
+    output, taken = OutputText(vocabulary, [], (), frozenset(), False, False), []
+    for place, token in enumerate(ids):
+        output.add(token, True)
+        if place in cuts:
+            taken.append(output.take(False))
+    taken.append(output.take(True))
+    text = "".join(piece for piece, _ in taken)
+    assert text == b"".join(vocabulary.pieces[token] for token in ids).decode(errors="replace")
+    for token, offset in zip(
+        ids, (offset for _, offsets in taken for offset in offsets), strict=True
+    ):
+        assert text.startswith(vocabulary.texts[token] or "", offset)
+
+
+@given(
+    text=TEXTS,
+    stops=st.lists(TEXTS.map(lambda text: text[:3]), min_size=1, max_size=3),
+    keep=st.booleans(),
+)
+def test_output_is_cut_at_the_stop_that_ends_first(tools, text, stops, keep):
+    tokenizer, vocabulary = tools
+    ids = tokenizer.encode(text, False).ids
+    text = b"".join(vocabulary.pieces[token] for token in ids).decode()
+    output, streamed, matched = (
+        OutputText(vocabulary, [], stops, frozenset(), keep, False),
+        "",
+        None,
+    )
+    for token in ids:
+        if matched := output.add(token, True):
+            break
+        streamed += output.take(False)[0]
+    streamed += output.take(True)[0]
+    found = [(text.find(stop) + len(stop), text.find(stop), stop) for stop in stops if stop in text]
+    end, start, stop = min(found, default=(len(text), len(text), None))
+    assert (streamed, matched) == (text[: end if keep else start], stop)
+
+
+CALL = ToolCall("f", '{"a": "ż"}')
+TAGGED = '<tool_call>\n{"name": "f", "arguments": {"a": "ż"}}\n</tool_call>'
+BARE = '{"name": "f", "parameters": {"a": "ż"}}'
+
+
+@pytest.mark.parametrize(
+    ("tools_format", "thinking", "text", "expected"),
+    [
+        ("hermes", False, f"Wait.{TAGGED}\n{TAGGED}\n", ("", "Wait.", [CALL, CALL])),
+        ("hermes", False, f"\n<think>a < b</think>{TAGGED} So.", ("a < b", "So.", [CALL])),
+        ("hermes", False, TAGGED.removesuffix("</tool_call>"), ("", "", [CALL])),
+        (
+            "hermes",
+            False,
+            "<tool_call>{broken</tool_call> <tool",
+            ("", "<tool_call>{broken</tool_call> <tool", []),
+        ),
+        ("json", False, f"<|python_tag|>{BARE}; {BARE}", ("", "", [CALL, CALL])),
+        ("json", True, f"hm</think> [{BARE}]", ("hm", "", [CALL])),
+        ("json", False, '{"name": 3}', ("", '{"name": 3}', [])),
+        ("json", False, f"See {BARE}", ("", f"See {BARE}", [])),
+        (None, True, "never ends</thi", ("never ends</thi", "", [])),
+        (None, False, f"<thin {TAGGED}", ("", f"<thin {TAGGED}", [])),
+    ],
+)
+def test_a_reply_is_parsed_alike_in_pieces_of_any_size(tools_format, thinking, text, expected):
+    for size in range(1, len(text) + 1):
+        parser = ReplyParser(True, thinking, tools_format)
+        parts = [
+            parser.feed(text[at : at + size], at + size >= len(text))
+            for at in range(0, len(text), size)
+        ]
+        joined = "".join(p.reasoning for p in parts), "".join(p.content for p in parts)
+        assert (*joined, [call for p in parts for call in p.calls]) == expected
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ ''.__class__.__mro__[1] }}", "{{ messages.append(1) }}", "{% include 'x' %}"]
+)
+def test_a_template_cannot_leave_its_sandbox(source):
+    with pytest.raises(RequestError, match="the chat template failed"):
+        render(source, [], {}, False)
+
+
+def test_template_features_of_transformers():
+    source = "{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}"
+    source += "{% break %}{% endfor %}"
+    assert render(source, [{"z": "<ż>", "a": 1}, {}], {}, False) == '{"z": "<ż>", "a": 1}'
