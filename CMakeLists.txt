@@ -16,8 +16,8 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  csrc/distribution.cpp csrc/head.cpp csrc/isa.cpp csrc/layers.cpp csrc/linear.cpp
-  csrc/model.cpp csrc/pool.cpp csrc/program.cpp csrc/sampler.cpp csrc/weights.cpp)
+  csrc/ceilings.cpp csrc/distribution.cpp csrc/head.cpp csrc/isa.cpp csrc/layers.cpp
+  csrc/linear.cpp csrc/model.cpp csrc/pool.cpp csrc/program.cpp csrc/sampler.cpp csrc/weights.cpp)
 target_compile_options(core PRIVATE ${flags})
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -49,4 +49,10 @@ if(SKBUILD)
   target_compile_options(_native PRIVATE ${flags})
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION logprobe/backends/cpu)
+else()
+  # With no Python: a program that prints a digest of its results, for other CPUs and sanitizers.
+  add_executable(digest tests/backends/digest.cpp)
+  target_compile_options(digest PRIVATE ${flags})
+  target_include_directories(digest PRIVATE csrc)
+  target_link_libraries(digest PRIVATE core)
 endif()

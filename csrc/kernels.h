@@ -13,8 +13,9 @@ constexpr int kKeySpan = 256;     // Keys between two rescalings of the running 
 constexpr int kSegment = 512;     // Vocabulary entries in one partial sum.
 constexpr int kLanes = 16;        // Every sum across lanes has this width, whatever the CPU's.
 
-// How the inputs of dot products are stored.
-enum class Format { float32, bfloat16 };
+// How the inputs of dot products are stored. int8 is for weights alone, beside bfloat16
+// activations.
+enum class Format { float32, bfloat16, int8 };
 enum class Activation { none, silu, gelu, gelu_tanh, relu, tanh };
 
 // Rows of activations, as `Kernels::prepare` left them, times one panel of weights.
@@ -26,7 +27,6 @@ struct Product {
   const std::byte* panel;
   int depth;    // Even.
   float* sums;  // [rows][kPanel]
-  bool resume;  // Continue the chains that `sums` holds.
 };
 
 // What happens to a panel's sums on their way to the output.
@@ -34,6 +34,7 @@ struct Epilogue {
   const float* sums;
   int rows;
   int columns;
+  const float* scales;   // One for each of the panel's channels; null for none.
   const float* bias;     // Null for none.
   const float* up_bias;  // Of a gated panel's second half.
   Activation activation;
@@ -100,6 +101,11 @@ struct Kernels {
   int (*count_above)(const float* values, int count, float floor, bool inclusive);
   // Writes the indices of the values above `floor`, and returns how many there are.
   int (*find_above)(const float* values, int count, float floor, int* indices);
+
+  // The machine's ceilings: `rounds` of multiply-adds alone, whose operations it returns, and a
+  // plain pass over memory.
+  double (*multiply_add)(Format, int rounds);
+  float (*read_through)(const float* values, size_t count);
 };
 
 // Internal linkage, so that no copy built for a wider instruction set is shared with other code.

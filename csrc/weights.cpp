@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "isa.h"
 #include "require.h"
 #include "scalar.h"
 
@@ -9,50 +10,79 @@ namespace logprobe {
 
 constexpr int kLargestSide = 1 << 24;
 
-// In 32-bit words.
-size_t Matrix::row_offset(int row) const {
+size_t Matrix::channel(int row) const {
   const int output = row % outputs(), half = row / outputs();
-  return output / panel_outputs() * (panel_bytes() / 4) + half * (kPanel / 2) +
-         output % panel_outputs();
+  return size_t(output / panel_outputs()) * kPanel + half * (kPanel / 2) + output % panel_outputs();
+}
+
+inline size_t Matrix::place(size_t channel, int column) const {
+  const size_t paired = format == Format::bfloat16;
+  return (channel / kPanel * depth() + (column & ~paired)) * kPanel + (channel % kPanel << paired) +
+         (column & paired);
 }
 
 void Matrix::read_row(int row, float* out) const {
-  if (format == Format::float32) {
-    const float* from = reinterpret_cast<const float*>(data) + row_offset(row);
-    for (int i = 0; i < columns; ++i) out[i] = from[size_t(i) * kPanel];
-  } else {
-    const uint16_t* from = reinterpret_cast<const uint16_t*>(data) + 2 * row_offset(row);
-    for (int i = 0; i < columns; ++i) out[i] = from_bfloat16(from[size_t(i & ~1) * kPanel + i % 2]);
+  const size_t own = channel(row);
+  for (int i = 0; i < columns; ++i) {
+    const size_t at = place(own, i);
+    out[i] = format == Format::float32 ? reinterpret_cast<const float*>(data)[at]
+             : format == Format::bfloat16
+                 ? from_bfloat16(reinterpret_cast<const uint16_t*>(data)[at])
+                 : reinterpret_cast<const int8_t*>(data)[at] * scales[own];
   }
 }
 
-void Matrix::write(int row, int column, const float* values, int height, int width,
-                   int64_t row_stride, int64_t column_stride) {
-  require(row >= 0 && height >= 0 && height <= rows - row && column >= 0 && width >= 0 &&
-              width <= columns - column,
-          "the values lie outside the matrix");
+template <class T, class Convert>
+void Matrix::pack(int first_row, const float* values, int count, int64_t row_stride,
+                  int64_t column_stride, Convert convert) {
   // Squares small enough that both sides of the transposition stay in the first-level cache.
-  constexpr int kSquare = 32;
-  for (int top = 0; top < height; top += kSquare) {
-    const int count = std::min(kSquare, height - top);
-    size_t offsets[kSquare];
-    for (int r = 0; r < count; ++r) offsets[r] = row_offset(row + top + r);
-    for (int left = 0; left < width; left += kSquare) {
-      const int begin = column + left, end = column + std::min(width, left + kSquare);
-      for (int r = 0; r < count; ++r) {
+  constexpr int kSquare = 32, kOddOffset = sizeof(T) == 2 ? 1 : kPanel;
+  for (int top = 0; top < count; top += kSquare) {
+    const int height = std::min(kSquare, count - top);
+    size_t channels[kSquare];
+    for (int r = 0; r < height; ++r) channels[r] = channel(first_row + top + r);
+    for (int left = 0; left < columns; left += kSquare) {
+      const int width = std::min(kSquare, columns - left);
+      for (int r = 0; r < height; ++r) {
         const float* from = values + (top + r) * row_stride + left * column_stride;
-        if (format == Format::float32) {
-          float* to = reinterpret_cast<float*>(data) + offsets[r];
-          for (int i = begin; i < end; ++i, from += column_stride) to[size_t(i) * kPanel] = *from;
-        } else {
-          uint16_t* to = reinterpret_cast<uint16_t*>(data) + 2 * offsets[r];
-          for (int i = begin; i < end; ++i, from += column_stride) {
-            to[size_t(i & ~1) * kPanel + (i & 1)] = to_bfloat16(*from);
-          }
+        T converted[kSquare] = {}, *to = reinterpret_cast<T*>(data) + place(channels[r], left);
+        for (int i = 0; i < width; ++i)
+          converted[i] = convert(from[i * column_stride], channels[r]);
+        for (int i = 0; i < width; i += 2) {
+          to[i * kPanel] = converted[i];
+          to[i * kPanel + kOddOffset] = converted[i + 1];
         }
       }
     }
   }
+}
+
+void Matrix::write(int first_row, const float* values, int count, int64_t row_stride,
+                   int64_t column_stride) {
+  require(first_row >= 0 && count >= 0 && count <= rows - first_row,
+          "the values lie outside the matrix");
+  const FloatMode mode;
+  if (format == Format::float32) {
+    return pack<float>(first_row, values, count, row_stride, column_stride,
+                       [](float value, size_t) { return value; });
+  }
+  if (format == Format::bfloat16) {
+    return pack<uint16_t>(first_row, values, count, row_stride, column_stride,
+                          [](float value, size_t) { return to_bfloat16(value); });
+  }
+  for (int row = 0; row < count; ++row) {
+    uint32_t largest = 0;  // As bits, so that NaN is the largest and reaches the outputs.
+    for (int i = 0; i < columns; ++i) {
+      largest =
+          std::max(largest, std::bit_cast<uint32_t>(values[row * row_stride + i * column_stride]) &
+                                0x7FFFFFFF);
+    }
+    scales[channel(first_row + row)] = std::bit_cast<float>(largest) / 127;
+  }
+  pack<int8_t>(first_row, values, count, row_stride, column_stride, [&](float value, size_t own) {
+    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    return int8_t(scales[own] > 0 ? std::bit_cast<uint32_t>(value / scales[own] + 0x1.8p23f) : 0);
+  });
 }
 
 Weights::Weights(Format format, const std::vector<MatrixShape>& matrices,
@@ -63,7 +93,7 @@ Weights::Weights(Format format, const std::vector<MatrixShape>& matrices,
     require(shape.rows > 0 && shape.rows <= kLargestSide && shape.columns > 0 &&
                 shape.columns <= kLargestSide && !(shape.gated && shape.rows % 2),
             "a matrix has an impossible shape");
-    const Matrix& matrix = matrices_.emplace_back(Matrix{shape, format});
+    const Matrix& matrix = matrices_.emplace_back(Matrix{shape});
     bytes += matrix.panels() * matrix.panel_bytes();
     require(bytes < 1ull << 46, "the weights are too large");
   }
@@ -71,6 +101,7 @@ Weights::Weights(Format format, const std::vector<MatrixShape>& matrices,
   std::byte* next = memory_.data();
   for (Matrix& matrix : matrices_) {
     matrix.data = next;
+    if (matrix.format == Format::int8) matrix.scales.resize(size_t(matrix.panels()) * kPanel);
     next += matrix.panels() * matrix.panel_bytes();
   }
   for (int size : vectors) {

@@ -1,3 +1,4 @@
+import json
 import re
 import socket
 import subprocess
@@ -100,3 +101,35 @@ def test_a_refusal_at_the_start_is_a_message(folder, arguments, named):
     assert result.returncode
     assert named in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def printed(*arguments):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300
+    )
+
+
+def test_bench_compares_two_servers(client, piece_client, tmp_path):
+    result = printed(
+        "bench", "--url", client.url, "--url", f"{piece_client.url}/v1", "--runs", 1, "--json"
+    )
+    rows = json.loads(result.stdout)
+    assert [row["workload"] for row in rows[::2]] == ["choice", "perplexity", "rollout", "single"]
+    for first, last in zip(rows[::2], rows[1::2], strict=True):
+        assert first["ratio_to_last"] == first["runs"][0] / last["runs"][0]
+        assert 0 < first["first_token_seconds"]["p50"] <= first["latency_seconds"]["p99"]
+
+    (tmp_path / "own.txt").write_text("Rain fell all night. " * 20)
+    own = ["--url", client.url, "--prompts", tmp_path / "own.txt", "--runs", 1]
+    assert "tokens/s" in printed("bench", "single", *own).stdout
+    assert "too few for these runs" in printed("bench", "choice", *own).stderr
+
+
+def test_profile_counts_each_operations_work(folder):
+    scoring, _, single = json.loads(
+        printed("profile", folder, "--tokens", 100, "--batch", 2, "--json").stdout
+    )
+    work = {line["name"]: line["operations"] for line in scoring["lines"]}
+    assert work["linear 60 to 154"] == 2 * 100 * 2 * 60 * 154
+    assert work["attention"] == 2 * 5050 * 4 * 60
+    assert (scoring["tokens"], single["tokens"]) == (100, 32)

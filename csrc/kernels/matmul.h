@@ -16,29 +16,62 @@ void prepare(Format format, const float* in, int count, std::byte* out) {
 // float32 sum between slices and loading it again does not change the chain.
 constexpr int kSliceSteps = 400;
 // A lone pass is bound by memory, and only needs its latency covered.
-constexpr int kStreamingSteps = 32;
+constexpr size_t kStreamingBytes = 8192;
+
+// Calls body(tile, activations, column) between loading and saving each tile's sums.
+template <class F, class Body>
+INLINE void each_chain(const Product& product, int first_step, Body body) {
+  const auto* left = reinterpret_cast<const typename F::Operand*>(product.operand);
+  each_tile<F>(product.rows, kPanel, [&](auto& tile, int row, int column) INLINE_LAMBDA {
+    float* sums = product.sums + row * kPanel + column;
+    tile.start(sums, kPanel, first_step > 0);
+    body(tile, left + row * product.operand_stride + first_step * F::kStep, column);
+    tile.save(sums, kPanel);
+  });
+}
+
+void int8_to_bfloat16(const int8_t* from, int steps, uint32_t* to) {
+  for (int step = 0; step < steps; ++step, from += 2 * kPanel, to += kPanel) {
+  UNROLL for (int i = 0; i < kPanel; i += kWidth) {
+      write(to + i, (Bits)load_int8(from + kPanel + i) | (Bits)load_int8(from + i) >> 16);
+    }
+  }
+}
 
 template <class F>
 void multiply_as(const Product& product) {
-  const auto* left = reinterpret_cast<const typename F::Operand*>(product.operand);
-  const auto* right = reinterpret_cast<const uint32_t*>(product.panel);
-  const size_t stride = product.operand_stride;
+  const bool int8 = product.format == Format::int8;
+  const size_t stride = product.operand_stride, step_bytes = int8 ? 2 * kPanel : 4 * kPanel;
   const int total = product.depth / F::kStep;
   const bool lone_pass = product.rows * kPanel <= kAccumulators * kWidth;
   const int slices = lone_pass ? 1 : (total + kSliceSteps - 1) / kSliceSteps;
   for (int slice = 0, done = 0; slice < slices; ++slice) {
-    const int steps = (total - done) / (slices - slice);
-    const uint32_t* words = right + size_t(done) * kPanel;
-    Prefetch prefetch = prefetch_for(words, product.rows);
-    prefetch.address += size_t(lone_pass ? kStreamingSteps : steps) * kPanel * 4;
-    each_tile<F>(product.rows, kPanel, [&](auto& tile, int row, int column) INLINE_LAMBDA {
-      float* sums = product.sums + row * kPanel + column;
-      tile.start(sums, kPanel, product.resume || slice > 0);
-      tile.accumulate(left + row * stride + done * F::kStep, stride, words + column, kPanel, steps,
-                      prefetch);
-      tile.save(sums, kPanel);
-    });
+    const int steps = (total - done) / (slices - slice), first = done;
+    const std::byte* weights = product.panel + first * step_bytes;
+    Prefetch prefetch =
+        prefetch_for(weights + (lone_pass ? kStreamingBytes : steps * step_bytes), product.rows);
     done += steps;
+
+    const auto* words = reinterpret_cast<const uint32_t*>(weights);
+    alignas(64) uint32_t converted[kSliceSteps * kPanel];
+    if constexpr (F::kStep == 2) {
+      // A few rows convert int8 on the fly; more share one conversion. The chain is the same.
+      const auto* bytes = reinterpret_cast<const int8_t*>(weights);
+      if (int8 && product.rows <= kTileRows) {
+        each_chain<F>(product, first, [&](auto& tile, auto* left, int column) INLINE_LAMBDA {
+          tile.accumulate(left, stride, bytes + column, steps, prefetch);
+        });
+        continue;
+      }
+      if (int8) {
+        int8_to_bfloat16(bytes, steps, converted);
+        words = converted;
+        prefetch.step = (prefetch.step + 1) / 2;
+      }
+    }
+    each_chain<F>(product, first, [&](auto& tile, auto* left, int column) INLINE_LAMBDA {
+      tile.accumulate(left, stride, words + column, kPanel, steps, prefetch);
+    });
   }
 }
 
@@ -52,11 +85,14 @@ void finish(const Epilogue& epilogue) {
     const float* sums = e.sums + row * kPanel;
     float* out = e.out + row * e.out_stride;
     each_vector(e.columns, [&](int i, int n) INLINE_LAMBDA {
-      Vec value = load(sums + i);
+      const auto sum = [&](int at) INLINE_LAMBDA {
+        return e.scales ? load(sums + at) * load(e.scales + at) : load(sums + at);
+      };
+      Vec value = sum(i);
       if (e.bias) value += load(e.bias + i, n);
       value = activate(e.activation, value);
       if (e.gated) {
-        const Vec up = load(sums + kPanel / 2 + i);
+        const Vec up = sum(kPanel / 2 + i);
         value *= e.up_bias ? up + load(e.up_bias + i, n) : up;
       }
       store(out + i, e.accumulate ? load(out + i, n) + value : value, n);

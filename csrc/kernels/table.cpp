@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with LOGPROBE_ISA naming it.
 #include "attention.h"
+#include "ceilings.h"
 #include "matmul.h"
 #include "rows.h"
 #include "vocabulary.h"
@@ -29,6 +30,8 @@ const Kernels LOGPROBE_ISA = {
     .sum_weighted = sum_weighted,
     .count_above = count_above,
     .find_above = find_above,
+    .multiply_add = multiply_add,
+    .read_through = read_through,
 };
 
 }  // namespace logprobe::tables

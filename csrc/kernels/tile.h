@@ -101,7 +101,25 @@ struct Tile {
     prefetch.address = ahead;
   }
 
+  // The same chain over a panel of int8, whose values are all exact in bfloat16.
+  INLINE void accumulate(const Operand* left, size_t left_stride, const int8_t* right, int steps,
+                         Prefetch& prefetch) {
+    uintptr_t ahead = prefetch.address;
+    const size_t ahead_step = prefetch.step * Vectors * kWidth / kPanel;
+    for (int step = 0; step < steps; ++step, left += 2, right += 2 * kPanel) {
+      UNROLL for (int element = 1; element >= 0; --element) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+        ahead += ahead_step;
+        add([&](int r) INLINE_LAMBDA { return splat(widened(left[r * left_stride + element])); },
+            [&](int v) INLINE_LAMBDA { return load_int8(right + element * kPanel + v * kWidth); });
+      }
+    }
+    prefetch.address = ahead;
+  }
+
  private:
+  static INLINE float widened(float value) { return value; }
+  static INLINE float widened(uint16_t bits) { return __builtin_bit_cast(float, bits << 16); }
   static INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return accumulate_in_place(a, b, sum); }
   static INLINE Vec multiply_add(Bits a, Bits b, Vec sum) { return dot_pairs(a, b, sum); }
 

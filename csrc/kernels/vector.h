@@ -91,6 +91,20 @@ INLINE Vec accumulate_in_place(Vec a, Vec b, Vec sum) {
 #endif
 }
 
+INLINE Vec load_int8(const int8_t* from) {
+#if defined(LOGPROBE_AVX512)
+  const Mask values = (Mask)_mm512_maskz_cvtepi8_epi32(0xFFFF, read<__m128i>(from));
+#elif defined(LOGPROBE_AVX2)
+  const Mask values = (Mask)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+#elif defined(LOGPROBE_NEON)
+  const Mask values = vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))));
+#else
+  Mask values{};
+  for (int i = 0; i < kWidth; ++i) values[i] = from[i];
+#endif
+  return __builtin_convertvector(values, Vec);
+}
+
 // Bit i is set if lane i of `a` is greater than that of `b`.
 INLINE unsigned greater_lanes(Vec a, Vec b) {
 #if defined(LOGPROBE_AVX512)

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "../ceilings.h"
 #include "../isa.h"
 #include "../model.h"
 #include "../require.h"
@@ -18,18 +19,21 @@ namespace {
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 void create_weights(Weights* self, const std::string& dtype,
-                    const std::vector<std::tuple<int, int, bool>>& matrices,
+                    const std::vector<std::tuple<int, int, bool, bool>>& matrices,
                     const std::vector<int>& vectors) {
   std::vector<MatrixShape> shapes;
-  for (auto [rows, columns, gated] : matrices) shapes.push_back({rows, columns, gated});
+  for (auto [rows, columns, gated, int8] : matrices) {
+    shapes.push_back({rows, columns, gated, int8 ? Format::int8 : to_format(dtype)});
+  }
   new (self) Weights(to_format(dtype), shapes, vectors);
 }
 
-void write_matrix(Weights& weights, int slot, int row, int column,
+void write_matrix(Weights& weights, int slot, int row,
                   const nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>& values) {
-  require(values.shape(0) <= INT32_MAX && values.shape(1) <= INT32_MAX, "too many values");
-  weights.matrix(slot).write(row, column, values.data(), int(values.shape(0)), int(values.shape(1)),
-                             values.stride(0), values.stride(1));
+  Matrix& matrix = weights.matrix(slot);
+  require(values.shape(0) <= size_t(matrix.rows) && values.shape(1) == size_t(matrix.columns),
+          "the values do not fit the matrix");
+  matrix.write(row, values.data(), int(values.shape(0)), values.stride(0), values.stride(1));
 }
 
 void write_vector(Weights& weights, int slot, size_t start,
@@ -62,9 +66,13 @@ NB_MODULE(_native, module) {
   });
 
   nb::class_<Machine>(module, "Machine")
-      .def("__init__", [](Machine* self, const std::string& isa, int threads) {
-        new (self) Machine(kernels_named(isa), threads);
-      });
+      .def("__init__", [](Machine* self, const std::string& isa,
+                          int threads) { new (self) Machine(kernels_named(isa), threads); })
+      .def("operations_per_second",
+           [](Machine& machine, const std::string& dtype) {
+             return operations_per_second(machine, to_format(dtype));
+           })
+      .def("bytes_per_second", bytes_per_second);
 
   nb::class_<Weights>(module, "Weights")
       .def("__init__", create_weights)

@@ -27,7 +27,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_instruction_set_gives_the_same_bits_and_samples(save, name, dtype):
     folder, results = save(MODELS[name]()), {}

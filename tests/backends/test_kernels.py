@@ -45,10 +45,10 @@ class Bench:
         self.weight("table.weight", 1, width)
         return self.graph.lookup(Module("table", 1), width)
 
-    def run(self, result, rows, vocabulary=None, cap=0.0, causal=True):
+    def run(self, result, rows, vocabulary=None, cap=0.0, causal=True, int8=False):
         self.graph.end_body()
         program = self.graph.finish(result, result, vocabulary, cap, causal)
-        weights = self.backend.allocate(program, self.dtype)
+        weights = self.backend.allocate(program, self.dtype, int8)
         load_weights(program, read_tensors(safetensors.numpy.save(self.tensors)), weights, 1)
         self.runner = self.backend.start(program, weights, BLOCKS)
         blocks = self.random.permutation(BLOCKS).tolist()
@@ -76,6 +76,20 @@ def test_matmul(bench, rows, inputs, outputs):
     out = bench.run(bench.graph.linear(bench.input(inputs), Module("w", outputs)), x)
     x, matrix = bench.rounded(x), bench.rounded(matrix)
     assert (abs(out - x @ matrix.T) <= 1e-6 * (abs(x) @ abs(matrix).T)).all()
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("rows", [1, 5, 23])
+def test_int8_matmul(isa, rows):
+    bench = Bench(isa, "bfloat16")
+    x, matrix = bench.normal(rows, 1701), bench.weight("w.weight", 74, 1701)
+    matrix[3] = 0
+    out = bench.run(
+        bench.graph.linear(bench.input(1701), Module("w", 74), gated=True), x, int8=True
+    )
+    scales = abs(matrix).max(1, keepdims=True) / np.float32(127)
+    sums = bench.rounded(x) @ (np.rint(matrix / np.maximum(scales, 1e-30)) * scales.astype(float)).T
+    np.testing.assert_allclose(out, sums[:, :37] * sums[:, 37:], atol=0.02)
 
 
 @pytest.mark.parametrize("gated", [False, True])

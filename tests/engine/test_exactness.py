@@ -6,10 +6,11 @@ from support.exactness import check_exactness
 from support.running import bits, generate, score, service_for
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_any_mix_equals_each_sequence_alone_and_sampled_equals_rescored(folder, dtype):
     counts = [check_exactness(folder, dtype, seed) for seed in range(20)]
     assert sum(count.preemptions for count in counts) > 10
+    assert sum(c.drafted_tokens for c in counts) > sum(c.accepted_drafts for c in counts) > 50
 
 
 @pytest.fixture(autouse=True)
@@ -108,3 +109,40 @@ def test_full_contexts_of_a_large_vocabulary_are_scored_within_a_small_cache(sav
     prompts = [random_ids(1020) + random_ids(4, seed) for seed in range(32)]
     with service_for(save(model), kv_cache_tokens=2048) as service:
         assert [len(update.prompt_scores) for update in score(service, prompts)] == [1023] * 32
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "ending", [{}, {"stop_token_ids": [11]}, {"stop": ["'%"]}, {"bad_words": ["''"]}]
+)
+def test_speculation_saves_steps_and_changes_nothing(folder, temperature, ending):
+    options = {
+        "temperature": temperature,
+        "seed": 2,
+        "logit_bias": {7: 30, 9: 25, 11: 24},
+        **ending,
+    }
+    results, steps = [], []
+    for drafts in (0, 5):
+        with service_for(folder, num_speculative_tokens=drafts) as service:
+            (u,) = generate(
+                service,
+                [[7] * 9],
+                max_tokens=150,
+                min_tokens=60,
+                logprobs=2,
+                frequency_penalty=0.05,
+                **options,
+            )
+            results.append((u.token_ids, u.text, u.finish_reason, bits(u.scores)))
+            steps.append(service.engine.scheduler.counts.steps)
+    assert results[0] == results[1]
+    assert steps[1] < steps[0]
+
+
+def test_speculation_backs_off_when_its_guesses_fail(folder):
+    with service_for(folder) as service:
+        generate(
+            service, [[5]], max_tokens=900, seed=0, temperature=50, allowed_token_ids=range(4, 14)
+        )
+        assert service.engine.scheduler.counts.drafted_tokens < 45

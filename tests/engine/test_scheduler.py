@@ -17,7 +17,8 @@ DECODER = SimpleNamespace(causal=True, hidden_size=1, output_size=1)
 
 
 def following(prefix):
-    return hash(tuple(prefix)) % 3
+    """Mostly a repeat, so that drafts are often right and sometimes wrong."""
+    return prefix[-3] if len(prefix) > 2 and hash(tuple(prefix)) % 7 else hash(tuple(prefix)) % 3
 
 
 class Ledger:
@@ -46,7 +47,7 @@ class Ledger:
 
 
 def scheduler_for(budget, sequences, step, *block_bytes):
-    scheduler = Scheduler(BlockCache(budget, SIZE), sequences, step)
+    scheduler = Scheduler(BlockCache(budget, SIZE), sequences, step, 5)
     for size in block_bytes:
         scheduler.add_model(DECODER, Ledger(budget // size), size)
     return scheduler

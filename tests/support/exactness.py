@@ -30,6 +30,7 @@ def random_options(chance):
         "ranks": chance.random() < 0.5,
         "stream": chance.random() < 0.5,
         "priority": chance.choice([0, 0, -1]),
+        "logit_bias": chance.choice([{}, {7: 30.0, 9: 27.0}]),  # Repeats invite drafts.
         "ignore_eos": True,
     }
 
@@ -43,7 +44,9 @@ def check_exactness(folder, dtype, seed, count=10, longest=300):
     chance = random.Random(seed)
     cases = [(prompt, random_options(chance)) for prompt in related_prompts(chance, count, longest)]
     expected = []
-    with service_for(folder, dtype=dtype, threads=1, max_num_batched_tokens=1024) as alone:
+    with service_for(
+        folder, dtype=dtype, threads=1, max_num_batched_tokens=1024, num_speculative_tokens=0
+    ) as alone:
         for prompt, options in cases:
             for sample in range(options["n"]):
                 alone.flush_cache()

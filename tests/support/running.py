@@ -20,8 +20,9 @@ from logprobe.service.settings import ModelSettings, Settings
 
 
 def service_for(*models, dtype="auto", isa=None, **settings):
+    stored = {"quantization": "int8"} if dtype == "int8" else {"dtype": dtype}
     models = [
-        m if isinstance(m, ModelSettings) else ModelSettings(str(m), dtype=dtype) for m in models
+        m if isinstance(m, ModelSettings) else ModelSettings(str(m), **stored) for m in models
     ]
     settings = Settings(**{"kv_cache_tokens": 16384} | settings)
     return closing(Service(models, settings, CpuBackend(settings.threads, isa)))

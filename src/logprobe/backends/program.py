@@ -29,6 +29,7 @@ class MatrixSlot:
     sources: tuple[Source, ...]
     columns: int
     gated: bool = False
+    delicate: bool = False  # Small and decisive, so never quantised.
 
     @property
     def rows(self) -> int:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from logprobe.cli import serve
+from logprobe.cli import bench, profile, serve
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -13,7 +13,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
-app.command()(serve.serve)
+for command in (serve.serve, bench.bench, profile.profile):
+    app.command()(command)
 
 
 @app.callback()

@@ -68,6 +68,9 @@ def serve(
         _option("Names for the first model.", "--served-model-name", "--model-name"),
     ] = None,
     dtype: Annotated[str, _option("auto, bfloat16 or float32.")] = "auto",
+    quantization: Annotated[
+        Literal["int8"] | None, _option("Store the weights in 8 bits.", "--quantization", "-q")
+    ] = None,
     revision: Annotated[str | None, _option("A branch, tag or commit on the hub.")] = None,
     tokenizer: Annotated[str | None, _option("A hub name or folder, if not the model's.")] = None,
     chat_template: Annotated[str | None, _option("A Jinja file, or the template itself.")] = None,
@@ -89,6 +92,9 @@ def serve(
     max_num_batched_tokens: Annotated[
         int, _option("Tokens computed in one step.", min=1, max=65536)
     ] = Settings.max_num_batched_tokens,
+    num_speculative_tokens: Annotated[
+        int, _option("The most drafted tokens in a step; 0 turns speculation off.", min=0, max=64)
+    ] = Settings.num_speculative_tokens,
     kv_cache_tokens: Annotated[
         str | None, _option("The cache's size. [default: a quarter of free memory]")
     ] = None,
@@ -154,6 +160,7 @@ def serve(
     shared = ModelSettings(
         "",
         dtype=values.dtype(dtype),
+        quantization=quantization,
         revision=revision,
         tokenizer=tokenizer,
         chat_template=chat_template,
@@ -169,6 +176,7 @@ def serve(
         threads=threads,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
+        num_speculative_tokens=num_speculative_tokens,
         kv_cache_tokens=values.token_count(kv_cache_tokens),
         logprobs_mode=logprobs_mode,
         logits_processor_pattern=logits_processor_pattern,

@@ -1,4 +1,4 @@
-"""Parses the values of flags."""
+"""What the commands share: reading the values of flags, and reporting."""
 
 import json
 import logging
@@ -60,25 +60,40 @@ def model_settings(spec: str, shared: ModelSettings) -> ModelSettings:
                 own["names"] = (*own.get("names", ()), value)
             case "dtype":
                 own[key] = dtype(value)
+            case "quantization" if value in ("int8", "none"):
+                own[key] = None if value == "none" else value
             case "max_model_len":
                 own[key] = token_count(value)
             case "revision" | "tokenizer" | "chat_template":
                 own[key] = value
             case _:
                 raise typer.BadParameter(
-                    f"{source} has the unknown setting {key}; the known ones are "
-                    "name, dtype, revision, tokenizer, chat-template, max-model-len"
+                    f"{source} has the unknown setting {key}={value}; the known ones are "
+                    "name, dtype, quantization, revision, tokenizer, chat-template, max-model-len"
                 )
     return replace(shared, **own)
 
 
+def print_table(columns: list[str], rows: list[list[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(columns[0], *(Column(name, justify="right") for name in columns[1:]), box=None)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+
+
 @contextmanager
-def reporting() -> Iterator[None]:
+def reporting(*expected: type[Exception]) -> Iterator[None]:
     """Logs to standard error, and turns a refusal into one line and exit status 1."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("logprobe").setLevel(logging.INFO)
+    refusals: tuple[type[Exception], ...] = (ModelError, *expected)
     try:
         yield
-    except ModelError as error:
+    except refusals as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -43,7 +43,7 @@ class Plan:
     lane: Lane
     step: Step = field(default_factory=Step)
     advancing: list[tuple[Sequence, int]] = field(default_factory=list)  # With the new length.
-    drawing: list[Sequence] = field(default_factory=list)
+    drawing: list[tuple[Sequence, list[int]]] = field(default_factory=list)  # With its draft.
     ending: list[Sequence] = field(default_factory=list)  # They draw nothing.
 
 
@@ -51,18 +51,23 @@ class Plan:
 class Counts:
     computed_tokens: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
     preemptions: int = 0
     steps: int = 0
 
 
 class Scheduler:
-    def __init__(self, cache: BlockCache, max_sequences: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, cache: BlockCache, max_sequences: int, max_step_tokens: int, max_drafts: int
+    ) -> None:
         self.cache = cache
         self.lanes: list[Lane] = []
         self.sequences: dict[Request, Sequence] = {}
         self.counts = Counts()
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
+        self._max_drafts = max_drafts
         self._serials = itertools.count()
         self._clock = 0
 
@@ -118,6 +123,8 @@ class Scheduler:
         tokens, rows = self._max_step_tokens, self._max_step_tokens * _HEAD_ROWS_PER_TOKEN
         claimed: set[Hashable] = set()
         full = False
+        # Only a step that waits for memory has time to spare: each sequence takes a draft's place.
+        drafts = self._max_drafts + 1 - len(lane.running)
         for sequence in lane.running:
             table, known = sequence.table, len(sequence.tokens)
             if tokens <= 0 or rows <= 0:
@@ -138,19 +145,24 @@ class Scheduler:
                 if plan.advancing:
                     break
                 end = known  # An encoder's sequence cannot be cut.
+            draft: list[int] = []
             if end > table.length:
                 if not self._make_room(sequence, end):
                     break
-                cache.reserve(table, end, plan.step.copies)
-                plan.step.spans.append(sequence.span(end))
+                if drafts > 0 and not sequence.catching_up:
+                    draft = sequence.draft(min(drafts, tokens - 1))
+                    draft = draft if cache.has_room(table, end + len(draft)) else []
+                    drafts -= len(draft)
+                cache.reserve(table, end + len(draft), plan.step.copies)
+                plan.step.spans.append(sequence.span(end, draft))
                 plan.advancing.append((sequence, end))
-                tokens -= end - table.length
+                tokens -= end + len(draft) - table.length
 
             used, complete = sequence.read(plan.step, end, rows)
             rows -= used
             if complete and end == known and sequence.request.max_tokens:
-                plan.step.draws.append(sequence.draw())
-                plan.drawing.append(sequence)
+                plan.step.draws += sequence.draws(draft)
+                plan.drawing.append((sequence, draft))
                 rows -= 1
             elif complete and end == known:
                 plan.ending.append(sequence)
@@ -189,21 +201,28 @@ class Scheduler:
 
     def commit(self, plan: Plan, drawn: list[int]) -> None:
         """Takes the results of a step that has run."""
-        size = self.cache.block_tokens
-        self.counts.steps += 1
-        self.counts.generated_tokens += len(drawn)
+        size, counts, results = self.cache.block_tokens, self.counts, iter(drawn)
+        counts.steps += 1
         for sequence, end in plan.advancing:
+            counts.computed_tokens += end - sequence.table.length
+            sequence.table.length = end
+        for sequence, draft in plan.drawing:
+            accepted = sequence.accept(list(itertools.islice(results, len(draft) + 1)), draft)
+            counts.generated_tokens += accepted + 1
+            if draft:
+                counts.drafted_tokens += len(draft)
+                counts.accepted_drafts += accepted
+                sequence.table.length += accepted
+                self.cache.trim(sequence.table)
+        for sequence, _ in plan.advancing:
             table = sequence.table
-            self.counts.computed_tokens += end - table.length
-            table.length = end
-            if sequence.catching_up or end // size > table.published // size:
+            if sequence.catching_up or table.length // size > table.published // size:
                 self.cache.publish(table, sequence.tokens)
-        for sequence, token in zip(plan.drawing, drawn, strict=True):
+        for sequence, _ in plan.drawing:
             sequence.catching_up = False
-            sequence.accept(token)
         for sequence in plan.ending:
             sequence.finish_reason = "length"
-        self.settle(plan.drawing + plan.ending)
+        self.settle([sequence for sequence, _ in plan.drawing] + plan.ending)
 
     def settle(self, sequences: list[Sequence]) -> None:
         """Delivers what is new, and removes those that have ended."""

@@ -16,6 +16,7 @@ from logprobe.backends.step import (
     Step,
 )
 from logprobe.engine.cache import Table
+from logprobe.engine.drafts import Drafter
 from logprobe.engine.request import FinishReason, Request, Update
 from logprobe.errors import EngineError, RequestError
 
@@ -45,6 +46,7 @@ class Sequence:
         self._delivered: int | None = None
         self._scored = request.first_scored if request.prompt_report else self.prompt_length
         self._extracted = 0
+        self._drafter = Drafter()
 
         self._prompt_scores = self._scores = self._states = None
         if request.prompt_report:
@@ -64,9 +66,11 @@ class Sequence:
         size = self._block_tokens
         return self.table.indices[position // size] * size + position % size
 
-    def span(self, end: int) -> Span:
+    def span(self, end: int, draft: list[int]) -> Span:
         request, start = self.request, self.table.length
-        span = Span(self.tokens[start:end], start, self.table.indices, None, request.second_segment)
+        span = Span(
+            self.tokens[start:end] + draft, start, self.table.indices, None, request.second_segment
+        )
         if request.embeddings is not None and start < self.prompt_length:
             span.tokens = [max(token, 0) for token in span.tokens]
             span.embeddings = request.embeddings[start:end]
@@ -100,7 +104,25 @@ class Sequence:
             step.extracts.append(Extract(slots, request.through_head, out))
         return rows, complete
 
-    def draw(self) -> Draw:
+    def draft(self, most: int) -> list[int]:
+        request = self.request
+        # These act once for each token, and cannot be taken back.
+        if request.constraint or request.processors or request.state_positions:
+            return []
+        return self._drafter.propose(
+            self.tokens, min(most, request.max_tokens - self.generated - 1)
+        )
+
+    def draws(self, draft: list[int]) -> list[Draw]:
+        """The next token's, and one after each drafted token, as if the draft were right."""
+        draws = [self._draw()]
+        for token in draft:
+            self.tokens.append(token)
+            draws.append(self._draw())
+        del self.tokens[len(self.tokens) - len(draft) :]
+        return draws
+
+    def _draw(self) -> Draw:
         request, position = self.request, len(self.tokens)
         draw = Draw(
             self._slot(position - 1),
@@ -146,8 +168,18 @@ class Sequence:
             self.fail(RequestError("logits_processors", f"a processor failed: {error!r}"))
             return np.zeros(logits.shape, np.float32)
 
-    def accept(self, token: int) -> None:
-        """Takes the result of a draw."""
+    def accept(self, drawn: list[int], draft: list[int]) -> int:
+        """Takes draws for as long as the draft equals them, and returns how much of it did."""
+        accepted = 0
+        self._append(drawn[0])
+        while (
+            accepted < len(draft) and draft[accepted] == drawn[accepted] and not self.finish_reason
+        ):
+            accepted += 1
+            self._append(drawn[accepted])
+        return accepted
+
+    def _append(self, token: int) -> None:
         request = self.request
         if self.finish_reason:
             return

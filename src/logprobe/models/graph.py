@@ -75,8 +75,10 @@ class Graph:
         used = (c for c in candidates if any(name.startswith(c) for name in self.tensor_names))
         return next(used, "")
 
-    def matrix(self, sources: Sequence[Source], inputs: int, gated: bool = False) -> int:
-        self._matrices.append(MatrixSlot(tuple(sources), inputs, gated))
+    def matrix(
+        self, sources: Sequence[Source], inputs: int, gated: bool = False, delicate: bool = False
+    ) -> int:
+        self._matrices.append(MatrixSlot(tuple(sources), inputs, gated, delicate))
         return len(self._matrices) - 1
 
     def _vector(self, sources: Sequence[Source], offset: float = 0.0) -> int:
@@ -97,7 +99,8 @@ class Graph:
         scale: float = 1.0,
         add_to: Value | None = None,
     ) -> Value:
-        out, slot = add_to or self._value(width), self.matrix(table.sources(width), width)
+        out = add_to or self._value(width)
+        slot = self.matrix(table.sources(width), width, delicate=index != "token")
         if index == "token":
             self.embeddings = slot
         self._operations.append(ops.Lookup(out.number, slot, index, offset, scale, bool(add_to)))
@@ -130,10 +133,12 @@ class Graph:
         bias: bool = False,
         activation: Activation = "none",
         gated: bool = False,
+        delicate: bool = False,
         add_to: Value | None = None,
     ) -> Value:
         """The modules' outputs side by side, or if `gated` activation(first half) * second half."""
-        matrix = self.matrix([s for m in modules for s in m.sources(x.width)], x.width, gated)
+        sources, in_head = [s for m in modules for s in m.sources(x.width)], self._body_length > 0
+        matrix = self.matrix(sources, x.width, gated, delicate or in_head)
         biases = self._vector([s for m in modules for s in m.sources(None)]) if bias else None
         out = add_to or self._value(self._matrices[matrix].rows // (1 + gated))
         self._operations.append(

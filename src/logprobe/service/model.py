@@ -35,7 +35,11 @@ class ServedModel:
         self.definition = definition = define(folder, settings.max_model_len)
         self.program, self.head = definition.program, definition.head
         self.size = definition.vocabulary_size
-        self.dtype: Dtype = definition.stored_dtype if settings.dtype == "auto" else settings.dtype
+        int8 = settings.quantization == "int8"
+        if int8 and settings.dtype == "float32":
+            raise ModelError("--quantization int8 computes in bfloat16, and --dtype is float32")
+        automatic: Dtype = "bfloat16" if int8 else definition.stored_dtype
+        self.dtype: Dtype = automatic if settings.dtype == "auto" else settings.dtype
         self.context = settings.max_model_len or definition.context
         if self.context > definition.context:
             raise ModelError(
@@ -44,7 +48,7 @@ class ServedModel:
             )
         self.defaults = self._sampling_defaults()
         self.block_bytes = backend.block_bytes(self.program, self.dtype)
-        self.weights = backend.allocate(self.program, self.dtype)
+        self.weights = backend.allocate(self.program, self.dtype, int8)
         with ThreadPoolExecutor(1) as pool:
             text = pool.submit(self._load_text, folder)
             load_weights(self.program, definition.tensors, self.weights, backend.threads)

@@ -62,7 +62,12 @@ class Service:
         model = ServedModel(settings, self.backend)
         log.info(
             "%s: %s in %s, context of %d tokens, loaded in %.1f s",
-            *(model.name, model.definition.architecture, model.dtype, model.context),
+            *(
+                model.name,
+                model.definition.architecture,
+                settings.quantization or model.dtype,
+                model.context,
+            ),
             time.perf_counter() - start,
         )
         return model
@@ -77,7 +82,10 @@ class Service:
             one_context = max(-(-m.context // size) * m.block_bytes for m in self.models)
             budget = max(largest, int(free * _CACHE_SHARE), min(one_context, int(free * 0.8)))
         scheduler = Scheduler(
-            BlockCache(budget, size), settings.max_num_seqs, settings.max_num_batched_tokens
+            BlockCache(budget, size),
+            settings.max_num_seqs,
+            settings.max_num_batched_tokens,
+            settings.num_speculative_tokens,
         )
         for model in self.models:
             blocks = min(budget // model.block_bytes, 1 << 25)

@@ -14,6 +14,7 @@ class ModelSettings:
     source: str  # A hub name or a folder.
     names: tuple[str, ...] = ()
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantization: Literal["int8"] | None = None
     revision: str | None = None
     tokenizer: str | None = None
     chat_template: str | None = None
@@ -40,6 +41,7 @@ class Settings:
     threads: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 576
+    num_speculative_tokens: int = 5
     kv_cache_tokens: int | None = None
     logprobs_mode: LogprobsMode | None = None
     logits_processor_pattern: str | None = None

@@ -28,18 +28,22 @@ class CpuBackend:
     def describe(self) -> str:
         return f"CPU, {self.isa}, {self.threads} thread{'s' * (self.threads > 1)}"
 
+    def ceilings(self, dtype: Dtype) -> tuple[float, float]:
+        """Measures the floating-point operations, and the bytes read from memory, in a second."""
+        return self._machine.operations_per_second(dtype), self._machine.bytes_per_second()
+
     def free_memory(self) -> int:
         return available_memory()
 
     def block_bytes(self, program: Program, dtype: Dtype) -> int:
         return _native.block_bytes(program, dtype)
 
-    def allocate(self, program: Program, dtype: Dtype) -> _native.Weights:
-        matrices = [(slot.rows, slot.columns, slot.gated) for slot in program.matrices]
+    def allocate(self, program: Program, dtype: Dtype, int8: bool = False) -> _native.Weights:
+        matrices = [(m.rows, m.columns, m.gated, int8 and not m.delicate) for m in program.matrices]
         weights = _native.Weights(dtype, matrices, [slot.size for slot in program.vectors])
         if weights.bytes > (free := available_memory()):
             raise ModelError(
-                f"the weights take {weights.bytes / 1e9:.1f} GB in {dtype}, "
+                f"the weights take {weights.bytes / 1e9:.1f} GB, "
                 f"and {free / 1e9:.1f} GB of memory is free"
             )
         return weights

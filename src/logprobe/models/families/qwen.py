@@ -41,7 +41,7 @@ class Qwen3Moe(Qwen3):
         if index in config.get("mlp_only_layers", ()) or (index + 1) % step:
             return super().feed_forward(x, name, index, add_to)
         count = config.size("num_experts", config.get("num_local_experts"))
-        router = graph.linear(x, Module(f"{name}.gate", count))
+        router = graph.linear(x, Module(f"{name}.gate", count), delicate=True)
         experts = [self._expert(f"{name}.experts", number, count) for number in range(count)]
         chosen, renormalize = config.size("num_experts_per_tok"), bool(config.get("norm_topk_prob"))
         mixed = graph.experts(x, router, experts, self.activation, chosen, renormalize)

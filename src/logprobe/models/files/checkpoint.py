@@ -70,20 +70,20 @@ def load_weights(
             row = 0
             for source in matrix.sources:
                 tensor = tensors[source.name]
-                total = matrix.columns if source.transposed else source.count
-                # A strided tensor has to be read whole.
-                step = total if tensor.strides else max(2, _PIECE_ELEMENTS // tensor.row_size)
-                for first in range(0, total, step):
-                    yield partial(write, slot, row, source, first, min(step, total - first))
+                # Rows that do not lie one after another have to be read all at once.
+                scattered = tensor.strides or source.transposed
+                step = source.count if scattered else max(64, _PIECE_ELEMENTS // matrix.columns)
+                for first in range(0, source.count, step):
+                    yield partial(write, slot, row, source, first, min(step, source.count - first))
                 row += source.count
 
     def write(slot: int, row: int, source: Source, first: int, count: int) -> None:
-        tensor = tensors[source.name]
+        tensor, start = tensors[source.name], source.start + first
         if source.transposed:
-            values = tensor.rows(first, count).T[source.start : source.start + source.count]
-            weights.write_matrix(slot, row, first, values)
+            values = tensor.rows(0, tensor.shape[0]).T[start : start + count]
         else:
-            weights.write_matrix(slot, row + first, 0, tensor.rows(source.start + first, count))
+            values = tensor.rows(start, count)
+        weights.write_matrix(slot, row + first, values)
 
     with ThreadPoolExecutor(min(threads, 16)) as pool:
         list(pool.map(lambda piece: piece(), pieces()))

@@ -1,0 +1,36 @@
+// Loops that do nothing but multiply-add or read, to set the other kernels against.
+#pragma once
+
+#include "vector.h"
+
+namespace logprobe {
+namespace {
+
+template <bool Paired>
+double multiply_add_as(int rounds) {
+  volatile float unknown = 0;
+  const Vec factor = splat(unknown);
+  Vec sums[kAccumulators];
+  UNROLL for (Vec& sum : sums) sum = splat(unknown);
+  for (int round = 0; round < rounds; ++round) {
+    UNROLL for (int i = 0; i < kAccumulators; ++i) {
+      sums[i] = Paired ? dot_pairs((Bits)factor, (Bits)factor, sums[i])
+                       : accumulate_in_place(factor, factor, sums[i]);
+    }
+  }
+  UNROLL for (Vec sum : sums) unknown = sum[0];
+  return (Paired ? 4.0 : 2.0) * kWidth * kAccumulators * rounds;
+}
+
+double multiply_add(Format format, int rounds) {
+  return format == Format::float32 ? multiply_add_as<false>(rounds) : multiply_add_as<kPairedDot>(rounds);
+}
+
+float read_through(const float* values, size_t count) {
+  Bits seen{};
+  for (size_t i = 0; i + kWidth <= count; i += kWidth) seen |= read<Bits>(values + i);
+  return largest_lane((Vec)seen);
+}
+
+}  // namespace
+}  // namespace logprobe

@@ -1,0 +1,1 @@
+"""Measures servers from outside, and kernels from inside."""

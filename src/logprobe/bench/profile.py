@@ -1,0 +1,159 @@
+"""Sets each operation of a model against the machine's two ceilings."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from logprobe.backends import program as ops
+from logprobe.backends.cpu import CpuBackend
+from logprobe.backends.step import Draw, Read, Report, Sampling, Scores, Span, Step
+from logprobe.service.model import ServedModel
+from logprobe.service.settings import Settings
+
+_DECODE_STEPS = 32
+_DECODE_CONTEXT = 128
+
+
+@dataclass
+class Line:
+    """An operation's time, and the least work and memory traffic that it needs."""
+
+    name: str
+    seconds: float = 0.0
+    operations: float = 0.0
+    bytes: float = 0.0
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    tokens: int
+    operations_per_second: float
+    bytes_per_second: float
+    lines: list[Line]  # The last is the total.
+
+    def shares(self, line: Line) -> tuple[float, float]:
+        """Of the multiply-add ceiling and of the memory ceiling."""
+        return (
+            line.operations / line.seconds / self.operations_per_second,
+            line.bytes / line.seconds / self.bytes_per_second,
+        )
+
+
+class Profiler:
+    def __init__(self, model: ServedModel, backend: CpuBackend, tokens: int, batch: int) -> None:
+        self._model, self._backend = model, backend
+        self._tokens, self._batch = min(tokens, model.context), batch
+        self._context = min(_DECODE_CONTEXT, model.context - _DECODE_STEPS)
+        size = backend.block_tokens
+        self._stride = -(-(self._context + _DECODE_STEPS) // size)
+        self._blocks = list(range(max(-(-self._tokens // size), batch * self._stride)))
+        self._runner = backend.start(model.program, model.weights, len(self._blocks))
+        # Memory that was never written costs nothing to read, which would flatter attention.
+        self._runner.run(Step(copies=[(0, block) for block in self._blocks]))
+
+    def phases(self) -> list[Phase]:
+        return [
+            self._measure(f"scoring {self._tokens} tokens", self._scoring()),
+            self._measure(f"sampling {self._batch} sequences", self._sampling(self._batch)),
+            self._measure("sampling 1 sequence", self._sampling(1)),
+        ]
+
+    def _ids(self, count: int) -> list[int]:
+        return random.choices(range(self._model.size), k=count)
+
+    def _scoring(self) -> list[Step]:
+        steps, report = [], Report(top=1, ranks=True)
+        for start in range(0, self._tokens, Settings.max_num_batched_tokens):
+            slots = list(range(start, min(self._tokens, start + Settings.max_num_batched_tokens)))
+            read = Read(slots, self._ids(len(slots)), report, Scores.empty(len(slots), report), 0)
+            steps.append(
+                Step(spans=[Span(self._ids(len(slots)), start, self._blocks)], reads=[read])
+            )
+        return steps
+
+    def _sampling(self, batch: int) -> list[Step]:
+        steps, report = [], Report()
+        for position in range(self._context, self._context + _DECODE_STEPS):
+            steps.append(step := Step())
+            for first in range(0, batch * self._stride, self._stride):
+                step.spans.append(
+                    Span(self._ids(1), position, self._blocks[first : first + self._stride])
+                )
+                slot = first * self._backend.block_tokens + position
+                step.draws.append(
+                    Draw(slot, position + 1, first, Sampling(), report, Scores.empty(1, report))
+                )
+        return steps
+
+    def _measure(self, name: str, steps: list[Step]) -> Phase:
+        before, start = self._backend.ceilings(self._model.dtype), self._runner.seconds
+        began = time.perf_counter()
+        for step in steps:
+            self._runner.run(step)
+        total = Line("total", time.perf_counter() - began)
+        after = self._backend.ceilings(self._model.dtype)
+
+        lines: dict[str, Line] = {}
+        operations = [*self._model.program.body, None]
+        for operation, earlier, later in zip(operations, start, self._runner.seconds, strict=True):
+            label, cost = self._describe(operation)
+            line = lines.setdefault(label, Line(label))
+            line.seconds += later - earlier
+            for work, traffic in map(cost, steps):
+                line.operations += work
+                line.bytes += traffic
+        total = replace(
+            total,
+            operations=sum(line.operations for line in lines.values()),
+            bytes=sum(line.bytes for line in lines.values()),
+        )
+        ceilings = ((first + second) / 2 for first, second in zip(before, after, strict=True))
+        ranked = sorted(lines.values(), key=lambda line: -line.seconds)
+        return Phase(name, sum(map(_rows, steps)), next(ceilings), next(ceilings), [*ranked, total])
+
+    def _describe(
+        self, operation: ops.Operation | None
+    ) -> tuple[str, Callable[[Step], tuple[float, float]]]:
+        """A label, and a step's floating-point operations and bytes. None is the head."""
+        program, element = self._model.program, 4 if self._model.dtype == "float32" else 2
+        weight = 1 if self._model.settings.quantization else element
+
+        def size(slot: int) -> int:
+            return program.matrices[slot].rows * program.matrices[slot].columns
+
+        def product(weights: int) -> Callable[[Step], tuple[float, float]]:
+            return lambda step: (2 * _rows(step) * weights, weight * weights)
+
+        match operation:
+            case None:
+                assert program.vocabulary is not None
+                return "head and sampling", product(size(program.vocabulary))
+            case ops.Linear(matrix=slot):
+                matrix = program.matrices[slot]
+                return f"linear {matrix.columns} to {matrix.rows}", product(size(slot))
+            case ops.Experts(up=up, down=down, chosen=chosen):
+                return "experts", product(chosen * (size(up[0]) + size(down[0])))
+            case ops.Attend(heads=heads, window=window):
+
+                def attention(step: Step) -> tuple[float, float]:
+                    seen = [
+                        [
+                            min(span.position + i + 1, window or 1 << 30)
+                            for i in range(len(span.tokens))
+                        ]
+                        for span in step.spans
+                    ]
+                    pairs, keys = sum(map(sum, seen)), sum(map(max, seen))
+                    return (
+                        4 * pairs * heads * program.head_size,
+                        2 * keys * program.kv_heads * program.head_size * element,
+                    )
+
+                return "attention", attention
+        return type(operation).__name__.lower(), lambda step: (0, 0)
+
+
+def _rows(step: Step) -> int:
+    return sum(len(span.tokens) for span in step.spans)

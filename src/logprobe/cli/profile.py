@@ -1,0 +1,58 @@
+"""logprobe profile"""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from logprobe.cli import values
+from logprobe.errors import ModelError
+from logprobe.service.settings import ModelSettings
+
+
+def profile(
+    model: Annotated[
+        str, Argument(help="A hub name or a folder, with any settings: MODEL,dtype=float32")
+    ],
+    tokens: Annotated[int, Option(help="The length of the prompt to score.", min=1)] = 1024,
+    batch: Annotated[int, Option(help="The number of sequences to sample.", min=1)] = 64,
+    threads: Annotated[
+        int | None, Option(help="[default: the cores available]", min=1, max=1024)
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Set each operation of a language model against this machine's measured ceilings."""
+    from logprobe.backends.cpu import CpuBackend
+    from logprobe.bench.profile import Profiler
+    from logprobe.service.model import ServedModel
+
+    with values.reporting():
+        backend = CpuBackend(threads)
+        served = ServedModel(values.model_settings(model, ModelSettings("")), backend)
+        if served.head.task != "generate":
+            raise ModelError(f"{served.name} is not a language model")
+    phases = Profiler(served, backend, tokens, batch).phases()
+    if as_json:
+        typer.echo(json.dumps([asdict(phase) for phase in phases], indent=2))
+        return
+    typer.echo(
+        f"{served.name} in {served.settings.quantization or served.dtype}; {backend.describe()}"
+    )
+    for phase in phases:
+        seconds = phase.lines[-1].seconds
+        typer.echo(
+            f"\n{phase.name}: {phase.tokens / seconds:,.1f} tokens/s; the ceilings are "
+            f"{phase.operations_per_second / 1e9:.0f} GFLOP/s "
+            f"and {phase.bytes_per_second / 1e9:.1f} GB/s"
+        )
+        rows = [
+            [
+                line.name,
+                f"{line.seconds / seconds:.1%}",
+                *(f"{s:.0%}" if s else "" for s in phase.shares(line)),
+            ]
+            for line in phase.lines
+        ]
+        values.print_table(["operation", "time", "of multiply-add", "of memory"], rows)

@@ -1,0 +1,43 @@
+"""The native code, built with no Python, on this CPU and on an emulated Arm."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TOOLS = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def digests(name, *settings, emulator=()):
+    build = ROOT / "build" / name
+    subprocess.run(
+        ["cmake", "-S", ROOT, "-B", build, "-G", "Ninja", *settings], check=True, env=TOOLS
+    )
+    subprocess.run(["cmake", "--build", build], check=True, env=TOOLS)
+    lines = subprocess.check_output([*emulator, build / "digest"], text=True).splitlines()
+    return dict(line.split(" ", 1) for line in lines)
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64"
+    or not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++")),
+    reason="needs an x86-64 machine with qemu-user and g++-aarch64-linux-gnu",
+)
+def test_neon_gives_the_bits_of_x86():
+    arm = digests(
+        "arm",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DCMAKE_CXX_FLAGS=-Werror",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+        emulator=["qemu-aarch64"],
+    )
+    assert arm.keys() == {"neon", "portable"}
+    assert {*arm.values(), *digests("host").values()} == {arm["neon"]}
+    assert len(set(arm["neon"].split())) == 3
