@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from support.checkpoints import random_ids, random_model
@@ -54,3 +56,10 @@ def test_the_environment_chooses_the_instruction_set(monkeypatch):
     monkeypatch.setenv("LOGPROBE_ISA", "sse")
     with pytest.raises(ModelError, match="LOGPROBE_ISA is 'sse'"):
         CpuBackend()
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's list of features")
+def test_no_instruction_set_of_this_cpu_goes_unused():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    needs = {"avx512bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2", "neon": "asimd"}
+    assert {isa for isa, flag in needs.items() if flag in flags} <= set(instruction_sets())

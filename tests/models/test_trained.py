@@ -87,6 +87,13 @@ def test_cross_encoder():
         assert [(r["index"], r["relevance_score"]) for r in ranked["results"]] == [
             (1, rewards(DOCUMENTS)[1])
         ]
+        assert client.post("/v1/score", query=QUERY, items=DOCUMENTS[0])["scores"] == [
+            rewards(DOCUMENTS[:1])
+        ]
+        assert (
+            "no room"
+            in client.refusal("/score", text_1="a", text_2="b", truncate_prompt_tokens=4)["message"]
+        )
         long = [STORY * 8]
         assert (
             "maximum context length"

@@ -68,7 +68,12 @@ def test_a_disconnect_frees_the_work_within_a_step(client, stream):
 
 def test_limits_name_their_flags(folder):
     limits = Limits(
-        max_body_bytes=3000, max_prompts=2, max_n=4, max_logprobs=20, max_reply_values=100
+        max_body_bytes=3000,
+        max_prompts=2,
+        max_n=4,
+        max_beam_width=2,
+        max_logprobs=20,
+        max_reply_values=100,
     )
     with serving(folder, kv_cache_tokens=256, limits=limits) as client:
         for status, flag, body in [
@@ -76,6 +81,7 @@ def test_limits_name_their_flags(folder):
             (413, "--max-body-bytes", {"prompt": "a" * 3000}),
             (400, "--max-prompts", {"prompt": ["a"] * 3}),
             (400, "--max-n", {"prompt": ["a"] * 2, "n": 3}),
+            (400, "--max-beam-width", {"prompt": "a", "n": 3, "use_beam_search": True}),
             (400, "--max-logprobs", {"prompt": "a", "logprobs": 21}),
             (400, "--max-reply-values", {"prompt": "a", "logprobs": 6}),
         ]:
@@ -85,9 +91,28 @@ def test_limits_name_their_flags(folder):
 
 def test_a_dead_engine_fails_its_requests_and_its_health(folder):
     with serving(folder) as client:
-        client.service.engine.scheduler.lanes[0].runner = SimpleNamespace(run=lambda step: 1 / 0)
+        client.service.engine.scheduler.commit = lambda plan, drawn: 1 / 0
         for _ in range(2):
             assert (
                 "the engine died" in client.refusal("/v1/completions", 500, prompt="a")["message"]
             )
         assert client.http.get("/health").status_code == 503
+
+
+def test_a_failed_step_ends_its_requests_and_leaves_the_cache_sound(folder):
+    body = {
+        "prompt": random_ids(40) + random_ids(9, seed=1),
+        "echo": True,
+        "logprobs": 0,
+        "seed": 1,
+    }
+    with serving(folder) as client:
+        expected, lane = (
+            client.complete(cache_salt="apart", **body),
+            client.service.engine.scheduler.lanes[0],
+        )
+        client.complete(random_ids(50))
+        runner, lane.runner = lane.runner, SimpleNamespace(run=lambda step: 1 / 0)
+        assert "a step failed" in client.refusal("/v1/completions", 500, **body)["message"]
+        lane.runner = runner
+        assert client.complete(**body) == expected

@@ -204,7 +204,7 @@ def test_a_grammar_waits_for_open_reasoning_to_end(api, client):
             },
             r'{\s*"place"\s*:\s*"(Łódź|Nile)"\s*}',
         ),
-        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"guided_choice": ["yes", "no"], "min_tokens": 9}, "yes|no"),
     ],
 )
 def test_structured_output_keeps_the_unmasked_logprobs(either_client, fields, pattern):
@@ -251,6 +251,17 @@ def test_structural_tags(client):
         ("chat_template", {"chat_template": "plain"}),
         ("chat_template", {"chat_template_kwargs": {"chat_template": "plain"}}),
         ("tools", {"tools": []}),
+        ("structured_outputs", {"structured_outputs": {"disable_any_whitespace": True}}),
+        (
+            "response_format",
+            {
+                "response_format": {
+                    "type": "structural_tag",
+                    "triggers": ["<"],
+                    "structures": [{"begin": 1}],
+                }
+            },
+        ),
         ("tool_choice", {"tool_choice": "required"}),
         ("tool_choice", {"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}),
         ("response_format", {"response_format": {"type": "json_schema"}}),

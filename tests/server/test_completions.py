@@ -179,7 +179,9 @@ def test_ids_go_in_and_come_out_untouched(client):
 )
 def test_a_stop_string_never_leaks_and_is_literal(client, stop, text):
     body = {"prompt": "a", "stop": stop} | client.saying("The switch is on")
-    assert client.complete(**body)["text"] == text
+    whole = client.complete(logprobs=0, **body)
+    assert whole["text"] == text
+    assert max(whole["logprobs"]["text_offset"]) <= len(text)
     assert "".join(event["choices"][0]["text"] for event in client.events(PATH, **body)) == text
 
 
@@ -220,7 +222,7 @@ def test_seeded_samples_differ_from_each_other_and_repeat(client):
 @pytest.mark.parametrize("n", [1, 3])
 def test_usage_is_the_same_streamed_or_not(client, n):
     body = {"prompt": random_ids(9), "max_tokens": 4, "n": n, "ignore_eos": True}
-    expected = {"prompt_tokens": 9, "completion_tokens": 4 * n, "total_tokens": 9 + 4 * n}
+    expected = {"prompt_tokens": 9, "completion_tokens": 4 * n, "total_tokens": 9 + 4 * n, "completion_tokens_details": None}
     cold = client.post(PATH, cache_salt=f"usage{n}", **body)["usage"]
     options = {"include_usage": True, "continuous_usage_stats": True}
     *chunks, last = client.events(PATH, cache_salt=f"usage{n}", stream_options=options, **body)
@@ -437,3 +439,15 @@ def test_a_bad_request_harms_no_other(client):
         together = list(pool.map(send, bodies))
     assert [status for status, _ in together] == [200] * 4 + [400] * 2
     assert together == [send(body) for body in bodies]
+
+
+@pytest.mark.parametrize("search", [{"use_beam_search": True, "n": 3}, {"best_of": 8, "n": 3}])
+def test_a_search_ranks_alike_whether_or_not_logprobs_are_shown(client, search):
+    body = {
+        "prompt": "Ice",
+        "seed": 0,
+        "temperature": 3,
+        "logprobs_mode": "tempered_logprobs",
+    } | search
+    hidden, shown = (client.post(PATH, logprobs=k, **body)["choices"] for k in (None, 0))
+    assert [choice["text"] for choice in hidden] == [choice["text"] for choice in shown]

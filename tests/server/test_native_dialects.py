@@ -199,6 +199,7 @@ def test_lmdeploy_encode(client):
         ({"session_id": "a"}, 3),
         ({"max_tokens": 2}, 2),
         ({"session_id": 4}, 2),
+        ({"session_id": "4", "max_tokens": "2", "return_routed_experts": "false"}, 2),
         ({"stream": "false"}, 2),
     ],
 )

@@ -54,7 +54,7 @@ def save_sentencepiece(folder, **options):
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
-        user_defined_symbols=["[UNUSED_0]"],
+        user_defined_symbols=["[UNUSED_0]", "▁▁"],
         minloglevel=2,
         **options,
     )

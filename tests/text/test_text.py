@@ -121,6 +121,7 @@ BARE = '{"name": "f", "parameters": {"a": "ż"}}'
         ("json", False, f"<|python_tag|>{BARE}; {BARE}", ("", "", [CALL, CALL])),
         ("json", True, f"hm</think> [{BARE}]", ("hm", "", [CALL])),
         ("json", False, '{"name": 3}', ("", '{"name": 3}', [])),
+        ("json", False, '{"name": "Ada", "age": 3}', ("", '{"name": "Ada", "age": 3}', [])),
         ("json", False, f"See {BARE}", ("", f"See {BARE}", [])),
         (None, True, "never ends</thi", ("never ends</thi", "", [])),
         (None, False, f"<thin {TAGGED}", ("", f"<thin {TAGGED}", [])),

@@ -143,8 +143,12 @@ def serve(
     max_body_bytes: Annotated[int, _limit("a request's body")] = Limits.max_body_bytes,
     max_prompts: Annotated[int, _limit("the prompts of a request")] = Limits.max_prompts,
     max_n: Annotated[int, _limit("the samples of a request")] = Limits.max_n,
+    max_beam_width: Annotated[int, _limit("the width of a beam search")] = Limits.max_beam_width,
     max_stops: Annotated[int, _limit("stop strings, and on bad words")] = Limits.max_stops,
     max_stop_length: Annotated[int, _limit("a stop string's characters")] = Limits.max_stop_length,
+    _one_device: Annotated[
+        int, Option("--tensor-parallel-size", "--tp", "-tp", min=1, max=1, hidden=True)
+    ] = 1,
     _always_on: Annotated[bool, Option(*_ALWAYS_ON, hidden=True)] = False,
     _automatic: Annotated[list[str] | None, Option(*_AUTOMATIC, hidden=True)] = None,
 ) -> None:
@@ -160,18 +164,22 @@ def serve(
     shared = ModelSettings(
         "",
         dtype=values.dtype(dtype),
-        quantization=quantization,
-        revision=revision,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        max_model_len=values.token_count(max_model_len),
         generation_config=generation_config,
         generation_overrides=values.json_object(
             override_generation_config, "--override-generation-config"
         ),
     )
-    chosen = [values.model_settings(spec, shared) for spec in specs]
-    chosen[0] = replace(chosen[0], names=chosen[0].names + tuple(served_model_name or ()))
+    # A policy's template or tokenizer would silently change what the model beside it scores.
+    first = replace(
+        shared,
+        names=tuple(served_model_name or ()),
+        quantization=quantization,
+        revision=revision,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        max_model_len=values.token_count(max_model_len),
+    )
+    chosen = [values.model_settings(spec, shared if i else first) for i, spec in enumerate(specs)]
     settings = Settings(
         threads=threads,
         max_num_seqs=max_num_seqs,
@@ -188,6 +196,7 @@ def serve(
             max_body_bytes=max_body_bytes,
             max_prompts=max_prompts,
             max_n=max_n,
+            max_beam_width=max_beam_width,
             max_stops=max_stops,
             max_stop_length=max_stop_length,
             max_logprobs=None if max_logprobs < 0 else max_logprobs,

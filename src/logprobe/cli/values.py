@@ -51,7 +51,7 @@ def json_object(text: str, flag: str) -> dict[str, Any]:
 
 
 def model_settings(spec: str, shared: ModelSettings) -> ModelSettings:
-    """From `MODEL[,key=value...]`, over the settings that flags gave for all models."""
+    """From `MODEL[,key=value...]`, over the settings that flags gave."""
     source, *pairs = re.split(r",(?=[\w-]+=)", spec)
     own: dict[str, Any] = {"source": source}
     for key, _, value in (pair.partition("=") for pair in pairs):

@@ -1,11 +1,13 @@
 """The thread that steps all models. Other threads reach it only through commands."""
 
+import atexit
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TypeVar
 
 from logprobe.engine.request import Request, Update
@@ -24,6 +26,8 @@ class Engine:
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
+        # The interpreter cannot exit cleanly from under a native call.
+        atexit.register(self.close)
 
     def submit(self, batch: Sequence[Request]) -> None:
         """Every request gets a last update, whatever happens."""
@@ -48,6 +52,7 @@ class Engine:
         return future.result()
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self._commands.put(None)
         self._thread.join()
 
@@ -73,7 +78,8 @@ class Engine:
                     command()
         finally:
             for request in list(self.scheduler.sequences):
-                request.deliver(Update(request.index, finish_reason="error", error=failure))
+                with suppress(Exception):  # One caller's fault must not leave the others waiting.
+                    request.deliver(Update(request.index, finish_reason="error", error=failure))
 
     def _obey(self) -> bool:
         """Runs the commands that have come, and sleeps on the queue while there is no work."""
@@ -88,6 +94,11 @@ class Engine:
         if plan is None:
             raise RuntimeError("no request can move")
         start = time.perf_counter()
-        drawn = plan.lane.runner.run(plan.step)
+        try:
+            drawn = plan.lane.runner.run(plan.step)
+        except Exception as error:  # Running out of memory, say. Other requests can go on.
+            log.exception("a step failed")
+            self.scheduler.abandon(plan, EngineError(None, f"a step failed: {error!r}"))
+            return
         plan.lane.seconds += time.perf_counter() - start
         self.scheduler.commit(plan, drawn)

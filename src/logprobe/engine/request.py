@@ -1,5 +1,6 @@
 """The engine's one request type, and the updates that answer it."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
@@ -21,7 +22,7 @@ class Transcript(Protocol):
     def add_stop_token(self, token: int) -> None: ...
 
     def take(self, final: bool) -> tuple[str, list[int]]:
-        """The text that is settled since the last call, and the new tokens' offsets."""
+        """The text that is settled since the last call, and an offset for each settled token."""
 
 
 class Constraint(Protocol):
@@ -66,6 +67,12 @@ def fold(updates: Sequence[Update]) -> Update:
     )
 
 
+def row_keys(embeddings: Floats) -> list[int]:
+    """Digests that stand in a prompt for embedding rows. They are negative, unlike any id."""
+    digests = (hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in embeddings)
+    return [~int.from_bytes(digest) for digest in digests]
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """One sequence to compute. Scoring asks for no new tokens; a reward asks for states."""
@@ -77,7 +84,7 @@ class Request:
     stream: bool = False  # If not, updates are held back until the last.
     priority: int = 0
     salt: str | None = None
-    embeddings: Floats | None = None  # One row for each token of the prompt, in its place.
+    embeddings: Floats | None = None  # Then `prompt` has their `row_keys`.
     second_segment: int = NO_SECOND_SEGMENT
 
     prompt_report: Report | None = None

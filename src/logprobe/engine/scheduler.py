@@ -18,6 +18,7 @@ from logprobe.backends.step import Step
 from logprobe.engine.cache import BlockCache, Store, Table
 from logprobe.engine.request import Request
 from logprobe.engine.sequence import Sequence
+from logprobe.errors import RequestError
 
 _ORDER = attrgetter("order")
 # A fully cached prompt has no gap, so reading the head has a budget of its own. A row of the head
@@ -42,6 +43,7 @@ class Lane:
 class Plan:
     lane: Lane
     step: Step = field(default_factory=Step)
+    members: list[Sequence] = field(default_factory=list)
     advancing: list[tuple[Sequence, int]] = field(default_factory=list)  # With the new length.
     drawing: list[tuple[Sequence, list[int]]] = field(default_factory=list)  # With its draft.
     ending: list[Sequence] = field(default_factory=list)  # They draw nothing.
@@ -107,14 +109,7 @@ class Scheduler:
                 self._clock = max(self._clock, order[1])
                 insort(lane.running, sequence, key=_ORDER)
         for lane in sorted(self._busy(), key=attrgetter("seconds")):
-            plan = self._plan(lane)
-            if (
-                plan.advancing
-                or plan.drawing
-                or plan.ending
-                or plan.step.reads
-                or plan.step.extracts
-            ):
+            if (plan := self._plan(lane)).members:
                 return plan
         return None
 
@@ -160,6 +155,7 @@ class Scheduler:
 
             used, complete = sequence.read(plan.step, end, rows)
             rows -= used
+            plan.members.append(sequence)
             if complete and end == known and sequence.request.max_tokens:
                 plan.step.draws += sequence.draws(draft)
                 plan.drawing.append((sequence, draft))
@@ -223,6 +219,13 @@ class Scheduler:
         for sequence in plan.ending:
             sequence.finish_reason = "length"
         self.settle([sequence for sequence, _ in plan.drawing] + plan.ending)
+
+    def abandon(self, plan: Plan, error: RequestError) -> None:
+        """Ends the sequences of a step that failed. Nothing that it may have written is kept."""
+        for sequence in plan.members:
+            sequence.table.length = sequence.table.published
+            sequence.fail(error)
+        self.settle(plan.members)
 
     def settle(self, sequences: list[Sequence]) -> None:
         """Delivers what is new, and removes those that have ended."""

@@ -1,7 +1,5 @@
 """The state of one request: what it asks of a step, and what it makes of the result."""
 
-import hashlib
-
 import numpy as np
 
 from logprobe.backends.program import Program
@@ -23,18 +21,12 @@ from logprobe.errors import EngineError, RequestError
 _NOT_FINITE = "the model computed NaN or infinity for this input"
 
 
-def _row_key(row: Floats) -> int:
-    """Negative, so that it is no token's id."""
-    return ~int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=16).digest())
-
-
 class Sequence:
     def __init__(self, request: Request, table: Table, block_tokens: int, program: Program) -> None:
         self.request = request
         self.table = table
         self.order: tuple[int, ...] = ()
-        rows = request.embeddings
-        self.tokens = list(request.prompt) if rows is None else [_row_key(row) for row in rows]
+        self.tokens = request.prompt  # Shared with the other samples until it has to grow.
         self.prompt_length = len(self.tokens)
         self.catching_up = True  # With the known tokens, at the start and after a preemption.
         self.cached_tokens = 0
@@ -115,6 +107,8 @@ class Sequence:
 
     def draws(self, draft: list[int]) -> list[Draw]:
         """The next token's, and one after each drafted token, as if the draft were right."""
+        if self.tokens is self.request.prompt:
+            self.tokens = list(self.tokens)
         draws = [self._draw()]
         for token in draft:
             self.tokens.append(token)
@@ -146,6 +140,10 @@ class Sequence:
                 self.fail(error)
             else:
                 draw.allowed = mask if request.allowed is None else mask & request.allowed
+                # A grammar that can only end does so, whatever `min_tokens` says.
+                ends = sum(int(mask[token // 32]) >> token % 32 & 1 for token in request.stop_ids)
+                if draw.banned and np.bitwise_count(mask).sum() == ends:
+                    draw.banned = ()
         if request.processors:
             draw.process = self._process
         return draw
@@ -162,7 +160,8 @@ class Sequence:
         try:
             for processor in self.request.processors:
                 output = self.tokens[self.prompt_length :]
-                result = processor(list(self.request.prompt), output, result)
+                prompt = list(self.request.prompt) if self.request.embeddings is None else []
+                result = processor(prompt, output, result)
             return np.ascontiguousarray(result, np.float32).reshape(logits.shape)
         except Exception as error:  # It is the caller's code, and must fail alone.
             self.fail(RequestError("logits_processors", f"a processor failed: {error!r}"))
@@ -208,12 +207,16 @@ class Sequence:
         if not (final or request.stream):
             return
         first, start, end = self._delivered is None, self._delivered or 0, self.generated
-        self._delivered = end
-        update = Update(request.index, self.tokens[self.prompt_length + start :])
-        if self._scores is not None:
-            update.scores = self._scores[start:end]
+        update = Update(request.index)
         if request.transcript:
             update.text, update.offsets = request.transcript.take(final)
+            end = start + len(update.offsets)
+        if not (final or update.text or end > start):
+            return
+        self._delivered = end
+        update.token_ids = self.tokens[self.prompt_length + start : self.prompt_length + end]
+        if self._scores is not None:
+            update.scores = self._scores[start:end]
         if first and self._prompt_scores is not None:
             update.prompt_scores = self._prompt_scores[: self._scored - request.first_scored]
             if np.isnan(update.prompt_scores.values).any():

@@ -44,7 +44,9 @@ def rotary(
         settings.get("original_max_position_embeddings", context),
     )
 
-    match kind := settings.get("rope_type", settings.get("type", "default")):
+    kind = settings.get("rope_type", settings.get("type", "default"))
+    # Early Phi-3 configs call LongRoPE "su" or "yarn".
+    match "longrope" if settings.get("short_factor") else kind:
         case "default":
             pass
         case "linear":
@@ -59,7 +61,7 @@ def rotary(
             log.info(
                 "dynamic rotary scaling depends on the length: the context ends at %d", context
             )
-        case "longrope" | "su":
+        case "longrope":
             factor = settings.number("factor", context / original)
             stretch = math.sqrt(1 + _log(factor) / _log(original)) if factor > 1 else 1.0
             scale = settings.number("attention_factor", stretch)

@@ -87,7 +87,7 @@ def reward(call: Call, body: RewardBody) -> Pending:
             "data": [
                 {"index": i, "object": "reward", "score": score} for i, score in enumerate(scores)
             ],
-            "usage": Usage(prompts).total(updates) | {"completion_tokens_details": None},
+            "usage": Usage(prompts).total(updates),
         }
 
     return Pending(

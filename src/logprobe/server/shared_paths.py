@@ -24,11 +24,11 @@ _LOGPROB_KEYS = ("return_logprob", "top_logprobs_num", "logprob_start_len")
 
 
 def _generate(body: Json) -> str:
-    given = {key for key, value in body.items() if value is not None}
+    given = set(body)
     ids, session = body.get("input_ids"), body.get("session_id")
     sglang = (
         given & _SGLANG_KEYS
-        or isinstance(session, str)
+        or (isinstance(session, str) and not (session.isdecimal() and given & _LMDEPLOY_KEYS))
         or (isinstance(ids, list) and ids and isinstance(ids[0], list))
         or any(isinstance(body.get(key), list) for key in _LOGPROB_KEYS)
     )
@@ -68,6 +68,9 @@ _RULES: dict[str, tuple[str, Callable[[Json], str]]] = {
 
 def with_shared_paths(routes: dict[str, Route]) -> dict[str, Route]:
     def choosing(main: str, rule: Callable[[Json], str]) -> Route:
-        return replace(routes[main], choose=lambda body: routes[rule(body)])
+        def choose(body: Json) -> Route:
+            return routes[rule({key: value for key, value in body.items() if value is not None})]
+
+        return replace(routes[main], choose=choose)
 
     return routes | {path: choosing(*entry) for path, entry in _RULES.items()}

@@ -55,4 +55,5 @@ def _usage(prompt: int, completion: int, cached: int) -> Json:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": None,
     }

@@ -14,6 +14,7 @@ Texts = Annotated[list[str], Field(fail_fast=True)]
 IdLists = Annotated[list[Ids], Field(fail_fast=True)]
 Inputs = str | Ids | IdLists | Texts
 
+_OFF = ("0", "false", "False", "no", "off")  # LMDeploy's clients send such values as strings.
 _MOST_REPORTED = 1000
 _reported: set[str] = set()
 
@@ -40,7 +41,7 @@ class Body(BaseModel):
     def _check_extras(self) -> Self:
         for name, value in (self.model_extra or {}).items():
             if name in self.unsupported:
-                if any(value) if isinstance(value, list) else value:
+                if any(value) if isinstance(value, list) else value and value not in _OFF:
                     raise RequestError(name, "is not supported")
             elif (
                 name not in self.ignored

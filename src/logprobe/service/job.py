@@ -32,9 +32,9 @@ class Job:
     def abort(self, prompts: Collection[int] | None = None) -> None:
         """Ends the choices of some prompts, or of all. They deliver what they have."""
         with self._lock:
-            numbers = set(self._requests if prompts is None else prompts)
-            self._aborted |= numbers
             if self._unfinished:
+                numbers = set(range(self.choices) if prompts is None else prompts)
+                self._aborted |= numbers
                 self._engine.abort(
                     [r for number in numbers for r in self._requests.get(number, ())]
                 )

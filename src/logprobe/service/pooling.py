@@ -43,7 +43,7 @@ def input_prompt(
     if model.program.causal and has_bos(model, texts[0]):
         add_special_tokens = False
     encoding = model.tokenizer.encode_within(texts, limit, side, add_special_tokens)
-    prompt = Prompt(field, encoding.ids).truncated(limit, side)
+    prompt = Prompt(field, encoding.ids)
     if model.definition.segments > 1 and 1 in (kinds := encoding.type_ids):
         return replace(prompt, second_segment=kinds.index(1))
     return prompt

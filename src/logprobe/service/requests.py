@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from logprobe.backends.step import Bitmask, Report, Sampling
-from logprobe.engine.request import Request, Update
+from logprobe.engine.request import Request, Update, row_keys
 from logprobe.errors import RequestError
 from logprobe.service.model import ServedModel
 from logprobe.service.options import Options
@@ -71,6 +71,9 @@ class Recipe:
         self.width = options.n if options.best_of is None else options.best_of
         _within("best_of", self.width, options.n, float("inf"))
         at_most("n" if self.width == options.n else "best_of", self.width, limits.max_n, "max-n")
+        if options.use_beam_search:
+            at_most("n", options.n, limits.max_beam_width, "max-beam-width")
+        _within("first_scored", options.first_scored, 1, float("inf"))
         at_most("stop", len(options.stop), limits.max_stops, "max-stops")
         for stop in options.stop:
             if not stop:
@@ -121,13 +124,17 @@ class Recipe:
         top = size if top == -1 else top
         if (limit := self._settings.limits.max_logprobs) is not None:
             at_most(field, top, limit, "max-logprobs")
+        return replace(self.kind_of_value(of_prompt), top=top, token_ids=ids, ranks=options.ranks)
+
+    def kind_of_value(self, of_prompt: bool = False) -> Report:
+        options = self.options
         default = "tempered" if options.tempered_by_default and not of_prompt else "raw"
         mode = options.logprobs_mode or self._settings.logprobs_mode or f"{default}_logprobs"
         stage: Any = mode.partition("_")[0]
         if of_prompt and stage == "processed":  # Nothing is sampled there, so nothing is processed.
             stage = "raw"
         temperature = self.sampling.temperature or 1.0
-        return Report(top, ids, stage, mode.endswith("logits"), options.ranks, False, temperature)
+        return Report(stage=stage, logits=mode.endswith("logits"), temperature=temperature)
 
     def _mask(self) -> Bitmask | None:
         if (ids := self.options.allowed_token_ids) is None:
@@ -156,6 +163,10 @@ class Recipe:
     def max_tokens(self, prompt: Prompt) -> int:
         """Checks the prompt too."""
         options, model = self.options, self.model
+        if self.prompt_report and prompt.embeddings is not None:
+            raise RequestError(
+                prompt.field, "embeddings have no tokens whose logprobs could be given"
+            )
         wanted = options.max_tokens
         if wanted is None:
             room = min(model.context, model.capacity) - len(prompt.ids)
@@ -204,7 +215,7 @@ class Recipe:
         pattern = self._settings.logits_processor_pattern
         shared = Request(
             self.model.lane,
-            prompt.ids,
+            prompt.ids if prompt.embeddings is None else row_keys(prompt.embeddings),
             deliver,
             stream=options.stream,
             priority=options.priority,

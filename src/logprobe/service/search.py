@@ -16,7 +16,7 @@ from logprobe.service.requests import Recipe
 
 
 def _ranking_report(recipe: Recipe, field: str) -> Report:
-    report = recipe.report or Report()
+    report = recipe.report or recipe.kind_of_value()
     if report.logits:
         raise RequestError(field, "it ranks by logprobs, and logprobs_mode asks for logits")
     return report
@@ -79,14 +79,17 @@ class BeamSearch:
             "logit_bias": options.logit_bias,
             "bad_words": options.bad_words,
             "min_tokens": options.min_tokens,
+            "best_of": recipe.width > options.n,
         }
         if conflict := next((name for name, given in conflicts.items() if given), None):
             raise RequestError("use_beam_search", f"it cannot be combined with {conflict}")
         self._prompt, self._max_tokens = prompt, max_tokens
         self._shown = _ranking_report(recipe, "use_beam_search")
         top = min(recipe.model.size, max(2 * self._width, self._shown.top))
-        stage = "raw" if self._shown.stage == "raw" else "tempered"
-        self._report = Report(top, stage=stage, temperature=self._shown.temperature)  # type: ignore[arg-type]
+        # Nothing is sampled, so processing comes to the temperature alone.
+        self._report = replace(
+            self._shown, top=top, stage="raw" if self._shown.stage == "raw" else "tempered"
+        )
         return self._round()
 
     def _round(self) -> list[Request]:

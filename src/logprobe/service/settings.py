@@ -30,6 +30,7 @@ class Limits:
     max_body_bytes: int = 256 << 20
     max_prompts: int = 16384
     max_n: int = 16384  # Also of all choices together.
+    max_beam_width: int = 256
     max_stops: int = 256
     max_stop_length: int = 1024
     max_logprobs: int | None = None

@@ -81,7 +81,14 @@ class Grammars:
                 )
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(self._tree, self._translate(grammar), log_level=0, limits=limits)
-        except (ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            AssertionError,
+            RecursionError,
+        ) as error:
             raise RequestError(grammar.field, f"it cannot be compiled: {error}") from error
         if matcher.is_error():
             raise RequestError(grammar.field, _first_lines(matcher.get_error()))

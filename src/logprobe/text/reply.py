@@ -106,7 +106,7 @@ class ReplyParser:
             self._searched = max(0, len(self._buffer) - len(_END_CALL))
             return False
         text = self._take(len(self._buffer) if end < 0 else end + len(_END_CALL))
-        calls = _parse_calls(text.removesuffix(_END_CALL))
+        calls = _parse_calls(text.removesuffix(_END_CALL), tagged=True)
         parts.calls += calls
         parts.content += "" if calls else _CALL + text
         self._state, self._called = self._prose, bool(calls)
@@ -115,12 +115,12 @@ class ReplyParser:
     def _json_calls(self, parts: Parts, final: bool) -> bool:
         if final:
             text = self._take(len(self._buffer))
-            parts.calls += _parse_calls(text.lstrip().removeprefix(_PYTHON_TAG))
+            parts.calls += _parse_calls(text.lstrip().removeprefix(_PYTHON_TAG), tagged=False)
             parts.content += "" if parts.calls else text
         return False
 
 
-def _parse_calls(text: str) -> list[ToolCall]:
+def _parse_calls(text: str, tagged: bool) -> list[ToolCall]:
     """The calls that a text consists of, or none if any part of it is something else."""
     values: list[Any] = []
     decoder, at = json.JSONDecoder(), 0
@@ -131,6 +131,9 @@ def _parse_calls(text: str) -> list[ToolCall]:
                 continue
             value, at = decoder.raw_decode(text, at)
             values += value if isinstance(value, list) else [value]
+        # With no tag around it, an object that only has a name is an ordinary answer.
+        if not (tagged or all("arguments" in v or "parameters" in v for v in values)):
+            return []
         calls = [
             ToolCall(
                 value["name"],

@@ -48,7 +48,7 @@ def from_sentencepiece(model: bytes, renamed: Mapping[int, str]) -> Tokenizer:
     merges = sorted(
         (-struct.unpack("<f", entry.get(2, bytes(4)))[0], ids[piece], piece[:cut], piece[cut:])
         for piece, kind, entry in zip(pieces, kinds, entries, strict=True)
-        if kind == _NORMAL
+        if kind in (_NORMAL, _USER_DEFINED)
         for cut in range(1, len(piece))
         if piece[:cut] in ids and piece[cut:] in ids
     )
@@ -58,14 +58,17 @@ def from_sentencepiece(model: bytes, renamed: Mapping[int, str]) -> Tokenizer:
     )
     encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if normalizer.get(3, 1):
+    if prefixed := normalizer.get(3, 1):
         encoding.insert(0, normalizers.Prepend("▁"))
         decoding.append(decoders.Strip(" ", 1, 0))
     tokenizer.normalizer = normalizers.Sequence(encoding)
     tokenizer.decoder = decoders.Sequence(decoding)
     tokenizer.add_tokens(
         [
-            AddedToken(piece, normalized=False, special=kind != _USER_DEFINED)
+            # A piece with spaces can only match once they are replaced.
+            AddedToken(
+                piece, normalized="▁" in piece and not prefixed, special=kind != _USER_DEFINED
+            )
             for piece, kind in zip(pieces, kinds, strict=True)
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]

@@ -1,4 +1,4 @@
-"""A model's tokenizer, loaded as transformers would load it."""
+"""A model's tokenizer, as its files describe it."""
 
 from itertools import accumulate
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Encoding, processors
 
-from logprobe.errors import ModelError
+from logprobe.errors import ModelError, RequestError
 from logprobe.models.files.hub import read_json
 from logprobe.text.sentencepiece import from_sentencepiece
 
@@ -75,7 +75,8 @@ class Tokenizer:
         parts = [self.encode(text, add_special_tokens=False) for text in texts]
         if limit is not None:
             frame = self.backend.num_special_tokens_to_add(len(parts) == 2) * add_special_tokens
-            room = max(0, limit - frame)
+            if (room := limit - frame) < len(parts):
+                raise RequestError("truncate_prompt_tokens", "it leaves no room for the text")
             for count, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
                 part.truncate(room // count, direction=side)
                 room -= len(part)

@@ -1,6 +1,7 @@
 """Incremental decoding, and stop strings matched literally across tokens."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -78,6 +79,7 @@ class OutputText:
         self._stops, self._hidden = stops, hidden
         self._keep_stop, self._show_stop_token = keep_stop, show_stop_token
         self._stopped = False
+        self._taken = 0
         self._settled: list[str] = []
         self._held = ""  # It may be the start of a stop string.
         self._offsets: list[int] = []
@@ -117,6 +119,10 @@ class OutputText:
             self._settled.append(
                 self._held if self._stopped else self._held + self._decoder.flush()
             )
-        taken = "".join(self._settled), self._offsets
-        self._settled, self._offsets = [], []
-        return taken
+        text = "".join(self._settled)
+        self._settled, self._taken = [], self._taken + len(text)
+        # A token inside held text waits with it, since a stop string may yet cut its place away.
+        count = len(self._offsets) if final else bisect_right(self._offsets, self._taken)
+        offsets = [min(offset, self._taken) for offset in self._offsets[:count]]
+        del self._offsets[:count]
+        return text, offsets

@@ -37,6 +37,7 @@ class ChatBody(TextFields, TemplateFields):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
+    do_preprocess: Literal[True] = True  # LMDeploy's; a string for `messages` skips the template.
     include_reasoning: bool = True
     return_prompt_text: bool = False
     tool_choice: Literal["none", "auto", "required"] | Json | None = None

@@ -25,10 +25,9 @@ class CompletionBody(TextFields):
     logprobs: int | None = None
 
     def prompts(self, model: ServedModel) -> list[Prompt]:
-        if self.prompt_embeds and (self.echo or self.prompt_logprobs is not None):
-            field = "echo" if self.echo else "prompt_logprobs"
+        if self.prompt_embeds and self.echo:
             raise RequestError(
-                field, "it cannot be combined with prompt_embeds, which have no tokens"
+                "echo", "it cannot be combined with prompt_embeds, which have no text"
             )
         if not (self.prompt or self.prompt_embeds):
             raise RequestError("prompt", "must not be empty")

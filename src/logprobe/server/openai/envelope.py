@@ -77,9 +77,10 @@ class Envelope(ABC):
             return
         first = update.index not in self._begun
         self._begun.add(update.index)
-        self._usage.add(update)
         extras = self._given_extras(update) if first else {}
-        for delta in self.deltas(self.choice(update, first), first):
+        for delta in (deltas := self.deltas(self.choice(update, first), first)):
+            if delta is deltas[-1]:  # One before it only opens the message.
+                self._usage.add(update)
             chunk, extras = self._frame(self.chunk_kind, [delta]) | extras, {}
             if self._usage_options.include_usage and self._usage_options.continuous_usage_stats:
                 chunk["usage"] = self._usage.of_choice(update.index)

@@ -42,6 +42,10 @@ class StructuredOutputs(Body):
             ("json", _ANY_OBJECT if self.json_object else None),
             *sources.items(),
         ]
+        if all(source is None for _, source in given):
+            raise RequestError(
+                "structured_outputs", "it needs json, regex, choice, grammar or the like"
+            )
         whitespace = "" if self.disable_any_whitespace else self.whitespace_pattern
         return [
             Grammar(

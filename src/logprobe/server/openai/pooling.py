@@ -31,6 +31,7 @@ _DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.b
 
 class PoolingFields(CallFields):
     ignored = frozenset({"user", "mm_processor_kwargs"})
+    unsupported = frozenset({"max_tokens_per_doc"})
     truncate_prompt_tokens: int | None = None
     truncation_side: Side | None = None
     use_activation: bool = Field(

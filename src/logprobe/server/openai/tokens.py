@@ -65,7 +65,14 @@ class TokenSampling(SamplingFields):
     ignored = frozenset(
         {"detokenize", "extra_args", "output_kind", "spaces_between_special_tokens"}
     )
-    unsupported = frozenset({"trace_decode_token_ids", "prompt_logprob_token_ids"})
+    unsupported = frozenset(
+        {
+            "trace_decode_token_ids",
+            "guided_decoding",
+            "truncate_prompt_tokens",
+            "prompt_logprob_token_ids",
+        }
+    )
     logprobs: int | None = None
     prompt_logprob_start: int = Field(1, ge=0)
 

@@ -6,6 +6,8 @@ from logprobe.errors import RequestError
 from logprobe.server.wire import Json
 from logprobe.text.grammar import Grammar
 
+_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+
 
 def _name(tool: Any, field: str) -> str:
     match tool:
@@ -19,7 +21,7 @@ class ToolChoice:
         if tools == []:
             raise RequestError("tools", "must not be empty")
         self._schemas = {
-            _name(tool, "tools"): tool["function"].get("parameters") or {"type": "object"}
+            _name(tool, "tools"): tool["function"].get("parameters") or _NO_PARAMETERS
             for tool in tools or ()
         }
         if not all(isinstance(schema, dict) for schema in self._schemas.values()):

@@ -81,8 +81,6 @@ class Generation:
             if top < 0:
                 raise RequestError("top_logprobs_num", "must be at least 0")
             start = start if wanted and start >= 0 else length
-            if start < length and prompt.embeddings is not None:
-                raise RequestError("logprob_start_len", "input_embeds have no tokens to score")
             peeks = bool(ids) and params.max_new_tokens == 0
             first = start + 1 if start < length else None
             # Prompts with the same options share them, so that a grammar is compiled once.

@@ -35,15 +35,17 @@ class LabelScoreBody(Body):
     temperature: float = Field(1.0, ge=1e-5)
     return_token_logprobs: bool = False
 
-    def inputs(self) -> list[Any]:
+    def inputs(self, pairs: bool) -> list[Any]:
+        """With `pairs`, texts stay apart, as a cross-encoder was trained to read them."""
         items: list[Any] = [self.items] if isinstance(self.items, str) else self.items
         if self.query and items and type(self.query) is not type(items[0]):
             raise RequestError("items", "must be of the same kind as the query: text or ids")
-        query: Any = self.query
-        return [
-            item if not query else item + query if self.item_first else query + item
-            for item in items
+        if not self.query:
+            return items
+        parts: list[Any] = [
+            (item, self.query) if self.item_first else (self.query, item) for item in items
         ]
+        return parts if pairs and isinstance(self.query, str) else [a + b for a, b in parts]
 
     def labels(self, count: int) -> list[tuple[int, ...]]:
         given: Any = self.label_token_ids
@@ -71,7 +73,7 @@ def score_labels(call: Call, body: LabelScoreBody) -> Any:
     )
     generative = model.head.task == "generate"
     make = make_prompt if generative else pooling.input_prompt
-    prompts = [make(model, "items", value) for value in body.inputs()]
+    prompts = [make(model, "items", value) for value in body.inputs(pairs=not model.program.causal)]
 
     def reply(updates: list[Update]) -> Json:
         rows: list[Floats] = [pooling.pooled(model, output) for output in states(updates)]

@@ -1,0 +1,42 @@
+"""Saves random weights in the shape of Qwen2.5-1.5B, and measures the memory that loading takes.
+
+python benchmarks/large_model.py FOLDER
+logprobe profile FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from common import MODEL, launch
+from transformers import AutoTokenizer, Qwen2Config, Qwen2ForCausalLM
+
+SHAPE = Qwen2Config(
+    hidden_size=1536,
+    intermediate_size=8960,
+    num_hidden_layers=28,
+    num_attention_heads=12,
+    num_key_value_heads=2,
+    vocab_size=151936,
+    tie_word_embeddings=True,
+)
+
+
+def main(folder: Path) -> None:
+    if not (folder / "config.json").exists():
+        with torch.device("meta"):
+            model = Qwen2ForCausalLM(SHAPE).bfloat16()
+        model.to_empty(device="cpu").tie_weights()
+        noise = (torch.randn(1 << 20) * 0.02).bfloat16()
+        for name, weight in model.named_parameters():
+            values = noise.repeat(weight.numel() // len(noise) + 1)[: weight.numel()]
+            weight.data.copy_(values.view_as(weight) + ("norm" in name))
+        model.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    with launch(str(folder)) as server:
+        print(f"loading {size / 1e9:.2f} GB peaks at {server.peak_bytes() / size:.2f}x that")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
