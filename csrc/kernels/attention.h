@@ -136,23 +136,24 @@ class Attention {
       __builtin_memset(weights, 0, sizeof(Operand) * count);
       return;
     }
-    const float scale = queries_.scale;
-    if (queries_.soft_cap != 0) soft_cap(scores, count, queries_.soft_cap / scale);
+    const float scale = queries_.scale * 1.44269504f;  // For powers of 2.
+    if (queries_.soft_cap != 0) soft_cap(scores, count, queries_.soft_cap / queries_.scale);
     for (int i = 0; i < first; ++i) scores[i] = -kInfinity;
     for (int i = last; i < count; ++i) scores[i] = -kInfinity;
 
     Running& running = running_[row];
     const float highest = maximum(scores, count);
     if (highest > running.peak) {
-      const Vec shrink = exp(splat((running.peak - highest) * scale));
+      const Vec shrink = exp2(splat((running.peak - highest) * scale));
       float* sums = sums_ + row * width_;
       for (int i = 0; i < width_; i += kWidth) store(sums + i, load(sums + i) * shrink);
       running = {highest, running.total * shrink[0]};
     }
     const float peak = running.peak;
     running.total += lane_sum(count, [&](int i, int) INLINE_LAMBDA {
-      const Vec weight = exp((load(scores + i) - peak) * scale);
-      F::prepare(weights + i, weight);
+      const Vec weight = exp2((load(scores + i) - peak) * scale);
+      // A NaN may be lost here, but not from the total.
+      F::put(weights + i, F::kStep == 1 ? (Bits)weight : round_normal_to_bfloat16(weight));
       return weight;
     });
   }

@@ -23,6 +23,16 @@ INLINE Vec exp(Vec x) {
   return x < -64.f ? Vec{} : series * (Vec)((Bits)shifted << 23);
 }
 
+// 2^x for x up to 0, to 2e-7, in fewer steps than exp(): attention spends a fifth of its time here.
+INLINE Vec exp2(Vec x) {
+  const Vec shifter = splat(0x1.8p23f + 127), shifted = x + shifter;
+  const Vec r = x - (shifted - shifter), square = r * r;
+  const Vec high = fma(fma(splat(0.00132647273f), r, splat(0.00967151299f)), square,
+                       fma(splat(0.0555073358f), r, splat(0.240222424f)));
+  const Vec series = fma(high, square, fma(splat(0.693147004f), r, splat(1)));
+  return x < -92.f ? Vec{} : series * (Vec)((Bits)shifted << 23);
+}
+
 INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7FFFFFFFu); }
 
 INLINE Vec tanh(Vec x) {
@@ -70,12 +80,15 @@ INLINE Vec activate(Activation activation, Vec x) {
   }
 }
 
-// To the nearest bfloat16, ties to even, in the high half. Subnormals compare equal to zero in
-// the flush-to-zero mode that kernels run in, and so are flushed.
-INLINE Bits round_to_bfloat16(Vec x) {
+// To the nearest bfloat16, ties to even, in the high half. Only for normal numbers and zero.
+INLINE Bits round_normal_to_bfloat16(Vec x) {
   const Bits bits = (Bits)x;
-  const Bits rounded = (bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u;
-  return x != x ? Bits{} + 0x7FC00000u : x == 0.f ? Bits{} : rounded;
+  return (bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u;
+}
+
+// Subnormals compare equal to zero in the mode that kernels run in, and so are flushed.
+INLINE Bits round_to_bfloat16(Vec x) {
+  return x != x ? Bits{} + 0x7FC00000u : x == 0.f ? Bits{} : round_normal_to_bfloat16(x);
 }
 
 }  // namespace

@@ -79,7 +79,8 @@ void multiply(const Product& product) {
   with_format(product.format, [&]<class F>(F) { multiply_as<F>(product); });
 }
 
-void finish(const Epilogue& epilogue) {
+template <Activation kActivation>
+void finish_with(const Epilogue& epilogue) {
   const Epilogue e = epilogue;  // A copy, which the stores below cannot alias.
   for (int row = 0; row < e.rows; ++row) {
     const float* sums = e.sums + row * kPanel;
@@ -90,7 +91,7 @@ void finish(const Epilogue& epilogue) {
       };
       Vec value = sum(i);
       if (e.bias) value += load(e.bias + i, n);
-      value = activate(e.activation, value);
+      value = activate(kActivation, value);
       if (e.gated) {
         const Vec up = sum(kPanel / 2 + i);
         value *= e.up_bias ? up + load(e.up_bias + i, n) : up;
@@ -98,6 +99,14 @@ void finish(const Epilogue& epilogue) {
       store(out + i, e.accumulate ? load(out + i, n) + value : value, n);
     });
   }
+}
+
+// The choice is made once, outside the loops.
+void finish(const Epilogue& epilogue) {
+  using enum Activation;
+  static constexpr void (*kVariants[])(const Epilogue&) = {finish_with<none>, finish_with<silu>, finish_with<gelu>,
+    finish_with<gelu_tanh>, finish_with<relu>, finish_with<tanh>};
+  kVariants[int(epilogue.activation)](epilogue);
 }
 
 }  // namespace

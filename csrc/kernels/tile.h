@@ -11,20 +11,18 @@ namespace {
 struct Float32 {
   static constexpr int kStep = 1;
   using Operand = float;
-  static INLINE void prepare(Operand* to, Vec value) { store(to, value); }
+  static INLINE void put(Operand* to, Bits rounded) { write(to, rounded); }
 };
 
-struct WidenedBfloat16 {
+struct WidenedBfloat16 : Float32 {
   static constexpr int kStep = 2;
-  using Operand = float;
-  static INLINE void prepare(Operand* to, Vec value) { write(to, round_to_bfloat16(value)); }
 };
 
 struct PairedBfloat16 {
   static constexpr int kStep = 2;
   using Operand = uint16_t;
-  static INLINE void prepare(Operand* to, Vec value) {
-    write(to, __builtin_convertvector(round_to_bfloat16(value) >> 16, Halves));
+  static INLINE void put(Operand* to, Bits rounded) {
+    write(to, __builtin_convertvector(rounded >> 16, Halves));
   }
 };
 
@@ -41,8 +39,11 @@ INLINE void with_format(Format format, Body body) {
 
 template <class F>
 INLINE void prepare_row(const float* in, int count, typename F::Operand* out) {
-  each_vector(count, [&](int i, int n) INLINE_LAMBDA { F::prepare(out + i, load(in + i, n)); });
-  for (size_t i = round_up(count, kWidth); i % kLanes; i += kWidth) F::prepare(out + i, Vec{});
+  each_vector(count, [&](int i, int n) INLINE_LAMBDA {
+    const Vec value = load(in + i, n);
+    F::put(out + i, F::kStep == 1 ? (Bits)value : round_to_bfloat16(value));
+  });
+  for (size_t i = round_up(count, kWidth); i % kLanes; i += kWidth) F::put(out + i, Bits{});
 }
 
 // A cursor that runs ahead of the tiles, so that memory is read while they compute.
@@ -93,7 +94,7 @@ struct Tile {
         add([&](int r) INLINE_LAMBDA { return splat(left[r * left_stride + 1]); },
             [&](int v) INLINE_LAMBDA { return odd_elements(words(v)); });
         // Reading the words again is cheaper than the registers that keeping them would spill.
-        asm volatile("" : "+r"(right), "+r"(left));
+        asm volatile("" : "+r"(right));
         add([&](int r) INLINE_LAMBDA { return splat(left[r * left_stride]); },
             [&](int v) INLINE_LAMBDA { return even_elements(words(v)); });
       }

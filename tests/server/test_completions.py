@@ -222,7 +222,12 @@ def test_seeded_samples_differ_from_each_other_and_repeat(client):
 @pytest.mark.parametrize("n", [1, 3])
 def test_usage_is_the_same_streamed_or_not(client, n):
     body = {"prompt": random_ids(9), "max_tokens": 4, "n": n, "ignore_eos": True}
-    expected = {"prompt_tokens": 9, "completion_tokens": 4 * n, "total_tokens": 9 + 4 * n, "completion_tokens_details": None}
+    expected = {
+        "prompt_tokens": 9,
+        "completion_tokens": 4 * n,
+        "total_tokens": 9 + 4 * n,
+        "completion_tokens_details": None,
+    }
     cold = client.post(PATH, cache_salt=f"usage{n}", **body)["usage"]
     options = {"include_usage": True, "continuous_usage_stats": True}
     *chunks, last = client.events(PATH, cache_salt=f"usage{n}", stream_options=options, **body)
