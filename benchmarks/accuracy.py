@@ -32,7 +32,7 @@ def main(file: Path) -> None:
             v for choice in reply["choices"] for v in choice["logprobs"]["token_logprobs"][1:]
         ]
         errors = np.abs(values - expected.numpy())
-        print(f"{flag}: mean {errors.mean():.2g}, largest {errors.max():.2g}, {len(values)} tokens")
+        print(f"{flag}: mean {errors.mean():.3g}, largest {errors.max():.2g}, {len(values)} tokens")
 
 
 if __name__ == "__main__":
