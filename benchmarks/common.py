@@ -26,10 +26,10 @@ class Launched:
         with urllib.request.urlopen(request, timeout=3600) as reply:
             return json.load(reply)
 
-    def peak_bytes(self) -> int:
-        """Its highest resident memory so far. Linux only."""
+    def memory(self, kind: str = "VmHWM") -> int:
+        """Its highest resident memory so far or, for VmRSS, its present one. Linux only."""
         words = Path(f"/proc/{self.pid}/status").read_text().split()
-        return int(words[words.index("VmHWM:") + 1]) * 1024
+        return int(words[words.index(f"{kind}:") + 1]) * 1024
 
 
 @contextmanager

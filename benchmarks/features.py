@@ -97,7 +97,7 @@ def memory() -> None:
     cache = 8192 // 32 * CpuBackend(1).block_bytes(define(locate(MODEL)).program, "bfloat16")
     with launch(MODEL, "--kv-cache-tokens", "8192") as server:
         server.post("/v1/completions", prompt=words(8192), max_tokens=0, echo=True, logprobs=5)
-        beside = server.peak_bytes() - cache
+        beside = server.memory() - cache
     print(f"scoring 8,192 tokens: {beside / 1e6:.0f} MB beside {cache / 1e6:.0f} MB of cache")
 
 

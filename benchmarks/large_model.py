@@ -35,7 +35,7 @@ def main(folder: Path) -> None:
         AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     with launch(str(folder)) as server:
-        print(f"loading {size / 1e9:.2f} GB peaks at {server.peak_bytes() / size:.2f}x that")
+        print(f"loading {size / 1e9:.2f} GB peaks at {server.memory() / size:.2f}x that")
 
 
 if __name__ == "__main__":

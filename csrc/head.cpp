@@ -144,6 +144,9 @@ void Head::reduce(Row& row, std::span<float> raw, std::span<float> processed,
       std::copy(raw.begin(), raw.end(), processed.begin());
     }
     row.token = sample(kernels, *row.draw, processed, scratch);
+    if (const std::span<int> kept = row.draw->kept; !kept.empty()) {
+      kept[0] = kernels.find_above(processed.data(), size_, -INFINITY, &kept[1]);
+    }
   }
   if (!row.report || row.token < 0) return;
 

@@ -34,9 +34,12 @@ struct Epilogue {
   const float* sums;
   int rows;
   int columns;
-  const float* scales;   // One for each of the panel's channels; null for none.
-  const float* bias;     // Null for none.
-  const float* up_bias;  // Of a gated panel's second half.
+  const float* scales;  // One for each of the panel's channels; null for none.
+  // Added before the activation: the bias, and each row's own. Any may be null. They are whole
+  // rows, in which the panel begins at `column` and a gated panel's second half `up_offset` later.
+  const float* bias;
+  const float* const* addends;
+  int column, up_offset;
   Activation activation;
   bool gated;  // The panel's first half is activated, then multiplied by its second half.
   bool accumulate;

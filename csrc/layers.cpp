@@ -26,8 +26,10 @@ void Layers::lay_out(int count) {
 
 void Layers::begin(const std::vector<Span>& spans) {
   rows_.clear();
+  adapted_.clear();
   for (const Span& span : spans) {
     for (int offset = 0; offset < int(span.tokens.size()); ++offset) {
+      if (span.adapter) adapted_[span.adapter].push_back(int(rows_.size()));
       rows_.push_back({&span, offset});
     }
   }
@@ -35,6 +37,7 @@ void Layers::begin(const std::vector<Span>& spans) {
 }
 
 void Layers::begin(const std::vector<int>& slots) {
+  adapted_.clear();
   lay_out(int(slots.size()));
   for (int row = 0; row < count_; ++row) {
     std::copy_n(cache_.hidden(slots[row]), cache_.shape.hidden_size, rows(program_.hidden)[row]);
@@ -94,9 +97,31 @@ void Layers::apply(const Norm& op) {
   });
 }
 
+// Computes what each row's adapter adds to a matrix's outputs. Null if none adds anything.
+const float* const* Layers::adapt(const Linear& op) {
+  if (adapted_.empty()) return nullptr;
+  const size_t width = weights_.matrix(op.matrix).rows;
+  Rows result{adapter_memory_.reserve<float>(count_ * width), width};
+  addends_.assign(count_, nullptr);
+  for (const auto& [adapter, members] : adapted_) {
+    if (!adapter->changes(op.matrix)) continue;
+    const size_t count = members.size(), rank = adapter->down(op.matrix).outputs();
+    const Rows thin{rank_memory_.reserve<float>(count * rank), rank};
+    pointers_.resize(count);
+    for (size_t i = 0; i < count; ++i) pointers_[i] = rows(op.in)[members[i]];
+    linear(machine_, pointers_, adapter->down(op.matrix), thin);
+    for (size_t i = 0; i < count; ++i) pointers_[i] = thin[i];
+    linear(machine_, pointers_, adapter->up(op.matrix), result);
+    for (size_t i = 0; i < count; ++i) addends_[members[i]] = result[i];
+    result.data = result[count];
+  }
+  return addends_.data();
+}
+
 void Layers::apply(const Linear& op) {
+  const float* const* addends = adapt(op);
   linear(machine_, inputs(op.in), weights_.matrix(op.matrix), rows(op.out),
-         {weights_.optional_vector(op.bias), op.activation, op.accumulate});
+         {weights_.optional_vector(op.bias), op.activation, op.accumulate, addends});
 }
 
 void Layers::apply(const Add& op) {

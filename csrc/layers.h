@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "adapter.h"
 #include "cache.h"
 #include "machine.h"
 #include "program.h"
@@ -39,6 +40,8 @@ class Layers {
   void lay_out(int count);
   std::span<const float* const> inputs(int index);
 
+  const float* const* adapt(const Linear&);
+
   void apply(const Lookup&);
   void apply(const Norm&);
   void apply(const Linear&);
@@ -55,9 +58,10 @@ class Layers {
   int count_ = 0;
   std::vector<Row> rows_;
   std::vector<Rows> registers_;
-  std::vector<const float*> pointers_;
+  std::vector<const float*> pointers_, addends_;
+  std::unordered_map<const Adapter*, std::vector<int>> adapted_;  // The rows of each adapter.
   std::vector<Group> groups_;
-  Region memory_, expert_memory_;
+  Region memory_, expert_memory_, adapter_memory_, rank_memory_;
 };
 
 }  // namespace logprobe

@@ -42,11 +42,10 @@ void linear(Machine& machine, std::span<const float* const> in, const Matrix& ma
     kernels.multiply({matrix.format, scratch.operand(), row_bytes / element, count,
                       matrix.panel(panel), matrix.depth(), scratch.sums});
     const int column = panel * matrix.panel_outputs();
-    const float* bias = finish.bias ? finish.bias + column : nullptr;
     kernels.finish(
         {scratch.sums, count, std::min(matrix.panel_outputs(), matrix.outputs() - column),
-         matrix.panel_scales(panel), bias, bias && matrix.gated ? bias + matrix.outputs() : nullptr,
-         finish.activation, matrix.gated, finish.accumulate,
+         matrix.panel_scales(panel), finish.bias, finish.addends ? finish.addends + first : nullptr,
+         column, matrix.outputs(), finish.activation, matrix.gated, finish.accumulate,
          out[first] + (panel - first_panel) * matrix.panel_outputs(), out.stride});
   });
 }

@@ -12,6 +12,7 @@ struct Finish {
   const float* bias = nullptr;
   Activation activation = Activation::none;
   bool accumulate = false;
+  const float* const* addends = nullptr;  // For each row, null or as many values as the bias has.
 };
 
 // With `only_panel`, computes just that panel's outputs, into the first columns of `out`.

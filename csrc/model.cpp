@@ -129,6 +129,7 @@ void Model::check(const Span& span) const {
   require(span.position >= 0 && end > span.position && end <= kLongestSequence &&
               end <= int64_t(span.blocks.size()) * kBlockTokens,
           "a span does not fit its blocks");
+  if (span.adapter) span.adapter->check(weights_);
   require(all_below(span.blocks, cache_.blocks), "no such block");
   for (const Operation& operation : program_.body) {
     const Lookup* lookup = std::get_if<Lookup>(&operation);
@@ -161,6 +162,8 @@ void Model::check(const Draw& draw) const {
           "a mask has the wrong size");
   require(draw.sampling.top_p >= 0 && draw.sampling.min_p <= 1 && draw.prompt_length >= 0,
           "a draw has impossible settings");
+  require(draw.kept.empty() || draw.kept.size() == size_t(vocabulary_) + 1,
+          "a kept set has the wrong size");
   if (draw.report) check(*draw.report);
 }
 

@@ -8,12 +8,15 @@
 
 namespace logprobe {
 
+class Adapter;
+
 struct Span {
   std::vector<int> tokens;
   int position;
   std::vector<int> blocks;
   std::span<const float> embeddings;
   int second_segment;
+  const Adapter* adapter = nullptr;
 };
 
 enum class Stage { raw, tempered, processed };
@@ -60,6 +63,7 @@ struct Draw {
   std::function<void(std::span<float>)> process;
   std::optional<Report> report;
   Scores scores;
+  std::span<int> kept = {};
 };
 
 struct Extract {

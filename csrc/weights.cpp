@@ -110,6 +110,29 @@ Weights::Weights(Format format, const std::vector<MatrixShape>& matrices,
   }
 }
 
+void Weights::require_alike(const Weights& other) const {
+  const auto size = [](const std::vector<float>& vector) { return vector.size(); };
+  require(format == other.format &&
+              std::ranges::equal(matrices_, other.matrices_, std::equal_to<MatrixShape>()) &&
+              std::ranges::equal(vectors_, other.vectors_, {}, size, size),
+          "the two sets of weights differ in shape");
+}
+
+// Matrix by matrix, so that references to them stay good.
+void Weights::swap(Weights& other) {
+  require_alike(other);
+  std::ranges::swap_ranges(matrices_, other.matrices_);
+  std::swap(vectors_, other.vectors_);
+  std::swap(memory_, other.memory_);
+}
+
+void Weights::copy_from(const Weights& other) {
+  require_alike(other);
+  std::copy_n(other.memory_.data(), bytes(), memory_.data());
+  vectors_ = other.vectors_;
+  for (size_t i = 0; i < matrices_.size(); ++i) matrices_[i].scales = other.matrices_[i].scales;
+}
+
 Matrix& Weights::matrix(int slot) {
   require(size_t(slot) < matrices_.size(), "no such matrix");
   return matrices_[slot];

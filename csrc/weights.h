@@ -18,6 +18,8 @@ struct MatrixShape {
   int columns;  // Inputs.
   bool gated;
   Format format;
+
+  bool operator==(const MatrixShape&) const = default;
 };
 
 struct Matrix : MatrixShape {
@@ -62,11 +64,17 @@ class Weights {
   std::span<float> vector(int slot);
   // Null for a negative slot.
   const float* optional_vector(int slot) { return slot < 0 ? nullptr : vector(slot).data(); }
+  // Both need weights of the same shapes.
+  void swap(Weights& other);
+  void copy_from(const Weights& other);
+
   size_t bytes() const { return memory_.size(); }
 
   const Format format;  // Of the activations and the cache.
 
  private:
+  void require_alike(const Weights& other) const;
+
   std::vector<Matrix> matrices_;
   std::vector<std::vector<float>> vectors_;
   // One region in the order of use, so that reading ahead of a matrix reaches the next.

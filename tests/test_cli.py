@@ -86,6 +86,7 @@ def test_several_models_and_the_best_of_n_example(folder, judge_folder):
         (["{folder},colour=red"], "unknown setting colour"),
         (["{folder}", "{folder}"], "two models are named"),
         (["{folder}", "--chat-template", "missing.jinja"], "--chat-template"),
+        (["{folder}", "--lora-modules", "a={folder}"], "no adapter_config.json"),
         (["{folder}", "--port", "{busy}"], "cannot listen"),
     ],
 )

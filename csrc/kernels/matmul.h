@@ -85,17 +85,16 @@ void finish_with(const Epilogue& epilogue) {
   for (int row = 0; row < e.rows; ++row) {
     const float* sums = e.sums + row * kPanel;
     float* out = e.out + row * e.out_stride;
+    const float* addend = e.addends ? e.addends[row] : nullptr;
     each_vector(e.columns, [&](int i, int n) INLINE_LAMBDA {
-      const auto sum = [&](int at) INLINE_LAMBDA {
-        return e.scales ? load(sums + at) * load(e.scales + at) : load(sums + at);
+      const auto total = [&](int channel, int column) INLINE_LAMBDA {
+        Vec sum = load(sums + channel);
+        if (e.scales) sum *= load(e.scales + channel);
+        if (e.bias) sum += load(e.bias + column, n);
+        return addend ? sum + load(addend + column, n) : sum;
       };
-      Vec value = sum(i);
-      if (e.bias) value += load(e.bias + i, n);
-      value = activate(kActivation, value);
-      if (e.gated) {
-        const Vec up = sum(kPanel / 2 + i);
-        value *= e.up_bias ? up + load(e.up_bias + i, n) : up;
-      }
+      Vec value = activate(kActivation, total(i, e.column + i));
+      if (e.gated) value *= total(kPanel / 2 + i, e.column + e.up_offset + i);
       store(out + i, e.accumulate ? load(out + i, n) + value : value, n);
     });
   }

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "../adapter.h"
 #include "../require.h"
 
 namespace nb = nanobind;
@@ -119,8 +120,10 @@ Scores to_scores(Fields owner, const Report& report, size_t rows) {
 }
 
 Span to_span(Fields span) {
-  return {span["tokens"], span["position"], span["blocks"], span.array<const float>("embeddings"),
-          span["second_segment"]};
+  const nb::object adapter = span["adapter"].value;
+  return {span["tokens"],         span["position"],
+          span["blocks"],         span.array<const float>("embeddings"),
+          span["second_segment"], adapter.is_none() ? nullptr : nb::cast<const Adapter*>(adapter)};
 }
 
 Read to_read(Fields fields) {
@@ -152,6 +155,7 @@ Draw to_draw(Fields fields) {
             {},
             {},
             {}};
+  draw.kept = fields.array<int>("kept");
   if (const nb::object report = fields["report"].value; !report.is_none()) {
     draw.report = to_report({report});
     draw.scores = to_scores(fields, *draw.report, 1);

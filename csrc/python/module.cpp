@@ -78,7 +78,12 @@ NB_MODULE(_native, module) {
       .def("__init__", create_weights)
       .def("write_matrix", write_matrix, Unlocked())
       .def("write_vector", write_vector)
+      .def("swap", &Weights::swap)
+      .def("copy_from", &Weights::copy_from, Unlocked())
       .def_prop_ro("bytes", &Weights::bytes);
+
+  nb::class_<Adapter>(module, "Adapter")
+      .def(nb::init<Weights&, const std::vector<int>&>(), nb::keep_alive<1, 2>());
 
   nb::class_<Model>(module, "Model")
       .def(

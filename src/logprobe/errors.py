@@ -28,3 +28,7 @@ class EngineError(RequestError):
 
 class TooLargeError(RequestError):
     status = 413
+
+
+class ForbiddenError(RequestError):
+    status = 403

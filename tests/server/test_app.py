@@ -17,9 +17,12 @@ def test_every_documented_example_works(client):
     for path, methods in paths.items():
         ((method, operation),) = methods.items()
         content = operation.get("requestBody", {}).get("content", {}).get("application/json")
+        assert operation["summary"]
+        if (route := ROUTES[path]).admin:  # These would change the server.
+            assert not route.body or route.body.parse(content["example"])
+            continue
         response = client.http.request(method, path, json=content and content["example"])
         assert response.status_code == (404 if path == "/tokenizer_info" else 200), path
-        assert operation["summary"]
 
 
 def test_the_docs_page_loads_nothing_from_outside(client):
@@ -59,7 +62,7 @@ def test_a_disconnect_frees_the_work_within_a_step(client, stream):
             connection.sendall((head + body).encode())
             advance(3)
             assert client.get("/load") == {"server_load": 1}
-        wait_until(lambda: not engine._commands.empty())
+        advance.until_a_command_waits()
         advance(1)
         assert (
             engine.call(client.service.load).used_tokens == client.get("/load")["server_load"] == 0

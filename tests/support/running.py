@@ -13,6 +13,7 @@ from logprobe.backends.cpu import CpuBackend
 from logprobe.server import run
 from logprobe.server.app import create_app
 from logprobe.server.context import ServerSettings
+from logprobe.service.control import Control
 from logprobe.service.options import Options
 from logprobe.service.prompts import Prompt
 from logprobe.service.service import Service
@@ -86,6 +87,7 @@ def stepping(service):
             permits.release()
         wait_until(lambda: len(asked) > len(granted) or not scheduler.sequences)
 
+    advance.until_a_command_waits = lambda: wait_until(lambda: not service.engine._commands.empty())
     lane.runner = SimpleNamespace(run=run_when_permitted)
     try:
         yield advance
@@ -147,7 +149,7 @@ def serving(*models, server=None, **settings):
     with service_for(*models, **settings) as service:
         listener = run.bind("127.0.0.1", 0)
         listener.listen()
-        web = run.configure(create_app(service, ServerSettings(**server or {})))
+        web = run.configure(create_app(service, Control(service), ServerSettings(**server or {})))
         thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
         client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", service)
         thread.start()

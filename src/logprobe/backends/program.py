@@ -4,7 +4,7 @@ A register holds one float32 row for each token of a step. Operations name regis
 vectors by number.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Dtype = Literal["float32", "bfloat16"]
@@ -153,5 +153,15 @@ class Program:
         return self.widths[self.hidden]
 
     @property
+    def vocabulary_size(self) -> int:
+        return 0 if self.vocabulary is None else self.matrices[self.vocabulary].rows
+
+    @property
     def output_size(self) -> int:
         return self.widths[self.output]
+
+    def arithmetic(self) -> object:
+        """Equal for programs that differ only in where a checkpoint keeps their weights."""
+        matrices = [(slot.rows, slot.columns, slot.gated) for slot in self.matrices]
+        vectors = [(slot.size, slot.offset) for slot in self.vectors]
+        return replace(self, matrices=(), vectors=()), matrices, vectors

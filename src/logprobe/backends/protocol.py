@@ -1,6 +1,7 @@
 """What the layers above ask of a back end."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Protocol, Self
 
 from logprobe.backends.program import Dtype, Program
 from logprobe.backends.step import Floats, Step
@@ -12,6 +13,11 @@ class Weights(Protocol):
     def write_matrix(self, slot: int, row: int, values: Floats, /) -> None: ...
 
     def write_vector(self, slot: int, start: int, values: Floats, /) -> None: ...
+
+    def swap(self, other: Self, /) -> None:
+        """Exchanges contents with weights of the same shapes. Only between steps."""
+
+    def copy_from(self, other: Self, /) -> None: ...
 
 
 class Runner(Protocol):
@@ -35,5 +41,8 @@ class Backend(Protocol):
     def block_bytes(self, program: Program, dtype: Dtype) -> int: ...
 
     def allocate(self, program: Program, dtype: Dtype, int8: bool = False) -> Weights: ...
+
+    def adapter(self, pairs: Mapping[int, tuple[Floats, Floats]], dtype: Dtype) -> object:
+        """For a span's `adapter`: adds second @ first to each of these matrices."""
 
     def start(self, program: Program, weights: Weights, blocks: int) -> Runner: ...

@@ -88,6 +88,7 @@ class Span:
     blocks: list[int]
     embeddings: Floats | None = None  # Rows that stand in for the first tokens.
     second_segment: int = NO_SECOND_SEGMENT  # The position at which an encoder's pair divides.
+    adapter: object = None  # As the back end made it.
 
 
 @dataclass(slots=True)
@@ -117,6 +118,9 @@ class Draw:
     banned: Sequence[int] = ()
     allowed: Bitmask | None = None
     process: Callable[[Floats], Floats] | None = None
+    kept: Ints | None = (
+        None  # Gets the number of tokens that no mask or cut removed, then their ids.
+    )
 
 
 @dataclass(slots=True)

@@ -9,10 +9,10 @@ import typer
 from typer import Argument, Option
 
 from logprobe.cli import values
-from logprobe.errors import ModelError
+from logprobe.errors import ModelError, RequestError
 from logprobe.service.settings import Limits, LogprobsMode, ModelSettings, Settings
 
-_LIST_FLAGS = ("--served-model-name", "--served_model_name")
+_LIST_FLAGS = ("--served-model-name", "--served_model_name", "--lora-modules", "--lora-paths")
 _TOOL_FORMATS: dict[str, Any] = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes"} | {
     "llama3_json": "json",
     "llama3": "json",
@@ -23,9 +23,10 @@ _ALWAYS_ON = (
     *("--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--enable-scale-out"),
     *("--enable-abort-handling", "--enable-return-hidden-states", "--enforce-eager"),
     *("--enable-deterministic-inference", "--trust-remote-code", "--disable-log-requests"),
-    *("--disable-log-stats", "--disable-uvicorn-access-log"),
+    *("--disable-log-stats", "--disable-uvicorn-access-log", "--enable-lora"),
+    "--enable-sleep-mode",
 )
-_AUTOMATIC = ("--scheduling-policy", "--runner", "--task", "--seed", "--block-size", "--backend")
+_AUTOMATIC = ("--scheduling-policy", "--runner", "--task", "--seed", "--block-size", "--backend", "--max-loras", "--max-lora-rank")
 
 
 def spread_lists(arguments: list[str]) -> list[str]:
@@ -83,6 +84,9 @@ def serve(
             "--context-length",
         ),
     ] = None,
+    lora_modules: Annotated[list[str] | None, _option("PEFT adapters, each as NAME=PATH.", "--lora-modules", "--lora-paths")] = None,
+    admin_key: Annotated[str | None, _option("The bearer token for routes that change the server.", envvar="LOGPROBE_ADMIN_KEY")] = None,
+    open_admin: Annotated[bool, _option("Leave those routes open beyond loopback.", "--open-admin")] = False,
     threads: Annotated[
         int | None, _option("[default: the cores available]", min=1, max=1024)
     ] = None,
@@ -205,9 +209,10 @@ def serve(
     )
 
     from logprobe.server import run
+    from logprobe.service.control import Control
     from logprobe.service.service import Service
 
-    with values.reporting():
+    with values.reporting(RequestError):
         port = (23333 if lmdeploy else 8000) if port is None else port
         try:
             listener = run.bind(host, port)
@@ -216,6 +221,9 @@ def serve(
         with ThreadPoolExecutor(1) as pool:  # The web framework imports while the weights load.
             pool.submit(__import__, "logprobe.server.app")
             service = Service(chosen, settings)
+        control = Control(service)
+        for name, path, base in map(values.adapter, lora_modules or ()):
+            control.load_adapter(control.model(base), name, path, replacing=False)
 
     from logprobe.server.app import create_app
     from logprobe.server.context import ServerSettings
@@ -228,8 +236,10 @@ def serve(
         tool_format=_TOOL_FORMATS.get(tool_call_parser or ""),
         reasoning=reasoning_parser is not None,
         response_role=response_role,
+        admin_key=admin_key or None,
+        open_admin=open_admin or run.is_loopback(listener),
     )
     try:
-        run.run(create_app(service, server_settings), listener, log_requests)
+        run.run(create_app(service, control, server_settings), listener, log_requests)
     finally:
         service.close()

@@ -74,6 +74,15 @@ def model_settings(spec: str, shared: ModelSettings) -> ModelSettings:
     return replace(shared, **own)
 
 
+def adapter(spec: str) -> tuple[str, str, str | None]:
+    """The name, path and base model of `NAME=PATH`, or of vLLM's form in JSON."""
+    name, _, path = spec.partition("=")
+    given = json_object(spec, "--lora-modules") if spec.startswith("{") else {"name": name, "path": path}
+    if not (given.get("name") and given.get("path")):
+        raise typer.BadParameter(f"--lora-modules: {spec} is not NAME=PATH")
+    return str(given["name"]), str(given["path"]), given.get("base_model_name")
+
+
 def print_table(columns: list[str], rows: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table

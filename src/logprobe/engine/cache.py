@@ -134,10 +134,16 @@ class BlockCache:
         """Lets go of blocks that were reserved and hold nothing."""
         self._truncate(table, -(-table.length // self.block_tokens))
 
-    def clear(self) -> None:
-        """Forgets every block that nobody holds."""
-        while self._idle:
-            self._evict()
+    def clear(self, store: Store | None = None) -> None:
+        """Forgets every block that nobody holds, of one model or of all."""
+        for block in [block for block in self._idle if store in (None, block.store)]:
+            self._evict(block)
+
+    def shrink(self) -> None:
+        """Gives the memory of all empty blocks back."""
+        for store in self.stores:
+            while store.spare:
+                self._give_back(store)
 
     def _closest(self, parent: Hashable, wanted: tuple[int, ...]) -> tuple[Block | None, int]:
         siblings = self._children.get(parent, ())
@@ -196,19 +202,22 @@ class BlockCache:
         if not siblings:
             del self._children[block.parent]
 
-    def _evict(self) -> None:
-        block, _ = self._idle.popitem(last=False)
+    def _evict(self, block: Block) -> None:
+        del self._idle[block]
         self._unlist(block)
         block.store.spare.append(block.index)
+
+    def _give_back(self, store: Store) -> None:
+        store.released.append(store.spare.pop())
+        store.give_back(store.released[-1])
+        self.resident_bytes -= store.block_bytes
 
     def _allocate(self, store: Store) -> int:
         while not store.spare and self.resident_bytes + store.block_bytes > self.budget:
             if other := next((each for each in self.stores if each.spare), None):
-                other.released.append(other.spare.pop())
-                other.give_back(other.released[-1])
-                self.resident_bytes -= other.block_bytes
+                self._give_back(other)
             else:
-                self._evict()
+                self._evict(next(iter(self._idle)))
         if store.spare:
             return store.spare.pop()
         self.resident_bytes += store.block_bytes

@@ -83,7 +83,7 @@ class Engine:
 
     def _obey(self) -> bool:
         """Runs the commands that have come, and sleeps on the queue while there is no work."""
-        while not (self.scheduler.sequences and self._commands.empty()):
+        while not (self.scheduler.busy() and self._commands.empty()):
             if (command := self._commands.get()) is None:
                 return False
             command()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-from logprobe.backends.step import NO_SECOND_SEGMENT, Bitmask, Floats, Report, Sampling, Scores
+from logprobe.backends.step import NO_SECOND_SEGMENT, Bitmask, Floats, Ints, Report, Sampling, Scores
 from logprobe.errors import RequestError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -45,11 +45,19 @@ class Update:
     offsets: list[int] = field(default_factory=list)  # Of the tokens, in the whole output's text.
     prompt_scores: Scores | None = None
     states: Floats | None = None
+    kept: list[Ints] = field(default_factory=list)  # For each token, the ids that it was drawn from.
+    # The output so far as (version, start, end). The prompt's scores are the first version's.
+    versions: Sequence[tuple[str, int, int]] = ()
+    seed: int | None = None
     cached_tokens: int = 0
     preemptions: int = 0
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # The stop token or string.
     error: RequestError | None = None
+
+    @property
+    def weight_version(self) -> str | None:
+        return self.versions[-1][0] if self.versions else None
 
 
 def fold(updates: Sequence[Update]) -> Update:
@@ -63,6 +71,7 @@ def fold(updates: Sequence[Update]) -> Update:
         scores=Scores.join(scores) if scores else None,
         text="".join(update.text for update in updates),
         offsets=[offset for update in updates for offset in update.offsets],
+        kept=[ids for update in updates for ids in update.kept],
         prompt_scores=updates[0].prompt_scores,
     )
 
@@ -71,6 +80,12 @@ def row_keys(embeddings: Floats) -> list[int]:
     """Digests that stand in a prompt for embedding rows. They are negative, unlike any id."""
     digests = (hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in embeddings)
     return [~int.from_bytes(digest) for digest in digests]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    serial: int  # New at every load, and part of the identity of what it caches.
+    weights: object
 
 
 @dataclass(eq=False, slots=True)
@@ -84,6 +99,7 @@ class Request:
     stream: bool = False  # If not, updates are held back until the last.
     priority: int = 0
     salt: str | None = None
+    adapter: Adapter | None = None
     embeddings: Floats | None = None  # Then `prompt` has their `row_keys`.
     second_segment: int = NO_SECOND_SEGMENT
 
@@ -97,6 +113,7 @@ class Request:
     seed: int = 0
     sampling: Sampling = field(default_factory=Sampling)
     report: Report | None = None
+    most_kept: int = 0  # If not 0, kept sets are reported, up to this many ids in all.
     stop_ids: frozenset[int] = frozenset()
     allowed: Bitmask | None = None
     banned_sequences: Sequence[list[int]] = ()

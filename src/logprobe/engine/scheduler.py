@@ -16,6 +16,7 @@ from logprobe.backends.program import Program
 from logprobe.backends.protocol import Runner
 from logprobe.backends.step import Step
 from logprobe.engine.cache import BlockCache, Store, Table
+from logprobe.engine.lane import Lane
 from logprobe.engine.request import Request
 from logprobe.engine.sequence import Sequence
 from logprobe.errors import RequestError
@@ -24,19 +25,6 @@ _ORDER = attrgetter("order")
 # A fully cached prompt has no gap, so reading the head has a budget of its own. A row of the head
 # costs a fraction of a token, and nearly nothing from a summary.
 _HEAD_ROWS_PER_TOKEN = 8
-
-
-@dataclass(eq=False)
-class Lane:
-    """One model and its queue."""
-
-    program: Program
-    runner: Runner
-    store: Store
-    epoch: int = 0  # Raising it makes all that is cached unreachable.
-    seconds: float = 0.0
-    running: list[Sequence] = field(default_factory=list)
-    waiting: list[tuple[tuple[int, ...], Sequence]] = field(default_factory=list)
 
 
 @dataclass
@@ -92,14 +80,15 @@ class Scheduler:
             request = sequence.request
             lane = self.lanes[request.model]
             if not lane.running and not lane.waiting:  # Idleness earns no credit.
-                lane.seconds = min((other.seconds for other in self._busy()), default=0.0)
+                lane.seconds = min((other.seconds for other in self.busy()), default=0.0)
             sequence.order = (request.priority, start, next(self._serials))
             start += sequence.prompt_length + request.max_tokens
             self.sequences[request] = sequence
-            heapq.heappush(lane.waiting, (sequence.order, sequence))
+            sequence.begin_version(lane.version)
+            lane.enqueue(sequence)
 
-    def _busy(self) -> list[Lane]:
-        return [lane for lane in self.lanes if lane.running or lane.waiting]
+    def busy(self) -> list[Lane]:
+        return [lane for lane in self.lanes if lane.can_move]
 
     def plan(self) -> Plan | None:
         """A step for the model that has had the least time and can move."""
@@ -108,7 +97,7 @@ class Scheduler:
                 order, sequence = heapq.heappop(lane.waiting)
                 self._clock = max(self._clock, order[1])
                 insort(lane.running, sequence, key=_ORDER)
-        for lane in sorted(self._busy(), key=attrgetter("seconds")):
+        for lane in sorted(self.busy(), key=attrgetter("seconds")):
             if (plan := self._plan(lane)).members:
                 return plan
         return None
@@ -167,9 +156,10 @@ class Scheduler:
     def _start(self, lane: Lane, sequence: Sequence) -> bool:
         """Only if all its known tokens fit: starting and being preempted again is wasted work."""
         table, cached = sequence.table, sequence.cached_tokens
-        table.root = (lane, lane.epoch, sequence.request.salt) if lane.program.causal else None
+        adapter = sequence.request.adapter
+        table.root = (lane, lane.epoch, adapter and adapter.serial, sequence.request.salt) if lane.program.causal else None
         self._match(sequence)
-        first = min(other.running[0].order for other in self.lanes if other.running)
+        first = min(other.running[0].order for other in self.busy())
         if sequence.order == first or self.cache.has_room(table, len(sequence.tokens)):
             return True
         self.cache.release(table, sequence.tokens)
@@ -185,15 +175,21 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, end: int) -> bool:
         """Preempts from the back of the queue. The front always gets room, so all requests end."""
         while not self.cache.has_room(sequence.table, end):
-            holders = (s for lane in self.lanes for s in lane.running if s.table.blocks)
-            victim = max(holders, key=_ORDER, default=sequence)
-            if victim.order <= sequence.order:
+            # A frozen model's sequences would hold their blocks for as long as it stays so.
+            holders = [
+                ((lane.frozen, s.order), s) for lane in self.lanes for s in lane.running if s.table.blocks
+            ]
+            place, victim = max(holders, key=lambda holder: holder[0], default=((False, ()), sequence))
+            if place <= (False, sequence.order):
                 return False
-            self.cache.release(victim.table, victim.tokens)
-            victim.catching_up = True
-            victim.preemptions += 1
-            self.counts.preemptions += 1
+            self._preempt(victim)
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.cache.release(sequence.table, sequence.tokens)
+        sequence.catching_up = True
+        sequence.preemptions += 1
+        self.counts.preemptions += 1
 
     def commit(self, plan: Plan, drawn: list[int]) -> None:
         """Takes the results of a step that has run."""
@@ -245,11 +241,41 @@ class Scheduler:
             sequence.finish_reason = sequence.finish_reason or "abort"
         self.settle(sequences)
         for lane in self.lanes if sequences else ():
-            lane.waiting = [entry for entry in lane.waiting if not entry[1].finish_reason]
-            heapq.heapify(lane.waiting)
+            lane.drop_ended()
 
     def flush(self) -> None:
         """Requests that start from now on find nothing in the cache."""
         for lane in self.lanes:
             lane.epoch += 1
         self.cache.clear()
+
+    def restart(self, model: int) -> None:
+        """Takes a model's sequences back to their known tokens, and forgets all that it cached."""
+        lane = self.lanes[model]
+        for sequence in lane.running:
+            if sequence.table.blocks:
+                self._preempt(sequence)
+        lane.epoch += 1
+        self.cache.clear(lane.store)
+
+    def renew(self, model: int, version: str) -> None:
+        """After a change of weights."""
+        self.restart(model)
+        self.relabel(model, version)
+
+    def relabel(self, model: int, version: str) -> None:
+        self.lanes[model].version = version
+        for sequence in self.lanes[model].sequences():
+            sequence.begin_version(version)
+
+    def hold(self, model: int, reason: str, freeze: bool) -> None:
+        self.lanes[model].holds.add(reason)
+        self.lanes[model].frozen |= freeze
+
+    def let_go(self, model: int, reason: str) -> None:
+        lane = self.lanes[model]
+        lane.holds.discard(reason)
+        lane.frozen &= bool(lane.holds)
+        held, lane.held = lane.held, []
+        for sequence in held:
+            lane.enqueue(sequence)

@@ -8,6 +8,7 @@ from logprobe.backends.step import (
     Draw,
     Extract,
     Floats,
+    Ints,
     Read,
     Scores,
     Span,
@@ -36,8 +37,11 @@ class Sequence:
         self._error: RequestError | None = None
         self._block_tokens = block_tokens
         self._delivered: int | None = None
-        self._scored = request.first_scored if request.prompt_report else self.prompt_length
-        self._extracted = 0
+        self._versions: list[tuple[str, int]] = []  # Each with the first token that it draws.
+        self._kept: list[Ints] = []
+        self._kept_count = 0
+        self._kept_buffer: Ints | None = None
+        self._vocabulary = program.vocabulary_size if request.most_kept else 0
         self._drafter = Drafter()
 
         self._prompt_scores = self._scores = self._states = None
@@ -54,6 +58,14 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    def begin_version(self, version: str) -> None:
+        """Called before the first step, and whenever the weights or their name change."""
+        if not self.generated:  # A prompt's scores all come from one version.
+            self._scored = self.request.first_scored if self.request.prompt_report else self.prompt_length
+            self._extracted = 0
+        self._versions = [entry for entry in self._versions if entry[1] < self.generated]
+        self._versions.append((version, self.generated))
+
     def _slot(self, position: int) -> int:
         size = self._block_tokens
         return self.table.indices[position // size] * size + position % size
@@ -63,6 +75,7 @@ class Sequence:
         span = Span(
             self.tokens[start:end] + draft, start, self.table.indices, None, request.second_segment
         )
+        span.adapter = request.adapter.weights if request.adapter else None
         if request.embeddings is not None and start < self.prompt_length:
             span.tokens = [max(token, 0) for token in span.tokens]
             span.embeddings = request.embeddings[start:end]
@@ -99,7 +112,7 @@ class Sequence:
     def draft(self, most: int) -> list[int]:
         request = self.request
         # These act once for each token, and cannot be taken back.
-        if request.constraint or request.processors or request.state_positions:
+        if request.constraint or request.processors or request.state_positions or request.most_kept:
             return []
         return self._drafter.propose(
             self.tokens, min(most, request.max_tokens - self.generated - 1)
@@ -144,6 +157,8 @@ class Sequence:
                 ends = sum(int(mask[token // 32]) >> token % 32 & 1 for token in request.stop_ids)
                 if draw.banned and np.bitwise_count(mask).sum() == ends:
                     draw.banned = ()
+        if request.most_kept:
+            draw.kept = self._kept_buffer = np.empty(self._vocabulary + 1, np.int32)
         if request.processors:
             draw.process = self._process
         return draw
@@ -186,6 +201,12 @@ class Sequence:
             nothing = RequestError(None, "the request's constraints leave no token to sample")
             self.fail(nothing if token == NOTHING_ALLOWED else EngineError(None, _NOT_FINITE))
             return
+        if (kept := self._kept_buffer) is not None:
+            self._kept.append(kept[1 : kept[0] + 1].copy() if request.sampling.temperature else np.array([token], np.int32))
+            self._kept_count += len(self._kept[-1])
+            if self._kept_count > request.most_kept:
+                self.fail(RequestError(None, "the kept sets are over the limit (--max-reply-values)"))
+                return
         self.tokens.append(token)
         if token in request.stop_ids or (request.constraint and request.constraint.advance(token)):
             if request.transcript:
@@ -215,6 +236,10 @@ class Sequence:
             return
         self._delivered = end
         update.token_ids = self.tokens[self.prompt_length + start : self.prompt_length + end]
+        update.kept, update.seed = self._kept[start:end], request.seed
+        begun = self._versions[:1] + [entry for entry in self._versions[1:] if entry[1] < end]
+        ends = [*(first_token for _, first_token in begun[1:]), end]
+        update.versions = [(*entry, last) for entry, last in zip(begun, ends, strict=True)]
         if self._scores is not None:
             update.scores = self._scores[start:end]
         if first and self._prompt_scores is not None:

@@ -29,6 +29,11 @@ class Definition:
     segments: int
     eos_ids: tuple[int, ...]
     generation: Mapping[str, Any]  # generation_config.json
+    source: tuple[Path, dict[str, Any], int | None]  # The folder, its config, the context wanted.
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Definition":
+        """The same model over other tensors, whose names may follow another of its layouts."""
+        return _define(*self.source, tensors)
 
 
 def define(folder: Path, wanted_context: int | None = None) -> Definition:
@@ -40,7 +45,7 @@ def define(folder: Path, wanted_context: int | None = None) -> Definition:
         raise ModelError(f"{folder / 'config.json'} holds an unusable value: {error!r}") from error
 
 
-def _define(folder: Path, values: dict[str, Any], wanted_context: int | None) -> Definition:
+def _define(folder: Path, values: dict[str, Any], wanted_context: int | None, tensors: Mapping[str, Tensor] | None = None) -> Definition:
     model_type, architectures = values.get("model_type"), values.get("architectures")
     architecture = architectures[0] if architectures else "ForCausalLM"
     if model_type not in FAMILIES:
@@ -51,7 +56,7 @@ def _define(folder: Path, values: dict[str, Any], wanted_context: int | None) ->
     if values.get("quantization_config"):
         raise ModelError("config.json: quantization_config: quantised weights are not supported")
     config = Config(values | values.get("text_config", {}))
-    tensors = open_checkpoint(folder)
+    tensors = open_checkpoint(folder) if tensors is None else tensors
     graph = Graph(tensors.keys())
     family = FAMILIES[model_type](graph, config, wanted_context)
     hidden = family.backbone()
@@ -80,4 +85,5 @@ def _define(folder: Path, values: dict[str, Any], wanted_context: int | None) ->
             dict.fromkeys(i for i in eos_ids if i is not None and 0 <= i < embeddings.rows)
         ),
         generation=generation,
+        source=(folder, values, wanted_context),
     )

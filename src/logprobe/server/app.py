@@ -10,18 +10,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from logprobe.errors import RequestError
-from logprobe.server import fastdeploy, lmdeploy, openai, sglang
+from logprobe.server import bulk, control, fastdeploy, lmdeploy, openai, sglang
 from logprobe.server.context import ServerSettings
 from logprobe.server.openai.errors import OPENAI
 from logprobe.server.routing import Route
 from logprobe.server.shared_paths import with_shared_paths
 from logprobe.server.wire import Json
+from logprobe.service.control import Control
 from logprobe.service.service import Service
 
 ROUTES = with_shared_paths(
     {
         path: route
-        for dialect in (openai, sglang, lmdeploy, fastdeploy)
+        for dialect in (openai, sglang, lmdeploy, fastdeploy, bulk, control)
         for router in dialect.ROUTERS
         for route in router.routes
         for path in route.paths
@@ -29,11 +30,11 @@ ROUTES = with_shared_paths(
 )
 
 
-def create_app(service: Service, settings: ServerSettings) -> FastAPI:
+def create_app(service: Service, steering: Control, settings: ServerSettings) -> FastAPI:
     app = FastAPIOffline(
         title="logprobe", redoc_url=None, swagger_ui_parameters={"validatorUrl": None}
     )
-    app.state.service, app.state.settings = service, settings
+    app.state.service, app.state.control, app.state.settings = service, steering, settings
     for path, route in ROUTES.items():
         app.add_route(path, route.serve, list(route.methods))
     app.add_exception_handler(HTTPException, _no_route)

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from starlette.datastructures import QueryParams
+
+from logprobe.service.control import Control
 from logprobe.service.service import Service
 from logprobe.text.reply import ToolFormat
 
@@ -16,11 +19,14 @@ class ServerSettings:
     tool_format: ToolFormat | None = None  # None: whichever the chat template teaches.
     reasoning: bool = False
     response_role: str = "assistant"
+    admin_key: str | None = None
+    open_admin: bool = True  # Whether the routes that change the server need no key.
 
 
 @dataclass(frozen=True)
 class Call:
     service: Service
+    control: Control
     settings: ServerSettings
     headers: Mapping[str, str]
-    query: Mapping[str, str]
+    query: QueryParams

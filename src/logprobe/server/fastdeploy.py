@@ -9,7 +9,7 @@ from logprobe.server.context import Call
 from logprobe.server.messages import Message, TemplateFields
 from logprobe.server.replies import Dialect, Pending
 from logprobe.server.routing import Router
-from logprobe.server.values import Usage, states
+from logprobe.server.values import Usage, input_versions, states
 from logprobe.server.wire import Ids, Json
 from logprobe.service import pooling
 from logprobe.service.model import ServedModel
@@ -87,6 +87,7 @@ def reward(call: Call, body: RewardBody) -> Pending:
             "data": [
                 {"index": i, "object": "reward", "score": score} for i, score in enumerate(scores)
             ],
+            **input_versions(updates),
             "usage": Usage(prompts).total(updates),
         }
 

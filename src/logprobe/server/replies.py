@@ -55,6 +55,8 @@ class Pending:
 def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
+    if isinstance(content, Response):
+        return content
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 

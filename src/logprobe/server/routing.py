@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from logprobe.errors import RequestError, TooLargeError
+from logprobe.server.access import check_admin
 from logprobe.server.context import Call
 from logprobe.server.replies import Dialect, JobResponse, Pending, json_response
 from logprobe.server.wire import Body, Json
@@ -29,17 +30,25 @@ class Route:
     handler: Callable[..., Any]
     body: type[Body] | None = None
     example: Json | None = None
+    admin: bool = False  # It changes the server.
+    upload: bool = False  # Its handler is a coroutine, and reads the body as it arrives.
     # For a path that dialects share: picks the route that a body is meant for.
     choose: Callable[[Any], "Route"] | None = None
 
     async def serve(self, request: Request) -> Response:
         state = request.app.state
-        call = Call(state.service, state.settings, request.headers, request.query_params)
+        call = Call(state.service, state.control, state.settings, request.headers, request.query_params)
         if self.methods == ["GET"]:  # These only read, and must answer while all threads are busy.
             return self._answer(call, b"")
         try:
+            if self.admin:
+                check_admin(call)
+            if self.upload:
+                return json_response(await _upload(self.handler, call, request))
             content = await _read(request, state.service.settings.limits.max_body_bytes)
-        except RequestError as error:
+        except ClientDisconnect:
+            return self.dialect.refuse(RequestError(None, "the client left before sending the whole body"))
+        except Exception as error:
             return self.dialect.refuse(error)
         return await asyncio.to_thread(self._answer, call, content)
 
@@ -53,7 +62,7 @@ class Route:
             )
             if isinstance(result, Pending):
                 return JobResponse(result, route.dialect)
-            return result if isinstance(result, Response) else json_response(result)
+            return json_response(result)
         except Exception as error:
             return route.dialect.refuse(error)
 
@@ -63,14 +72,21 @@ async def _read(request: Request, limit: int) -> bytes:
     if int(request.headers.get("content-length", 0)) > limit:
         raise refusal
     chunks, size = [], 0
-    try:
-        async for chunk in request.stream():
-            if (size := size + len(chunk)) > limit:
-                raise refusal
-            chunks.append(chunk)
-    except ClientDisconnect:
-        raise RequestError(None, "the client left before sending the whole body") from None
+    async for chunk in request.stream():
+        if (size := size + len(chunk)) > limit:
+            raise refusal
+        chunks.append(chunk)
     return b"".join(chunks)
+
+
+async def _upload(handler: Callable[..., Any], call: Call, request: Request) -> Any:
+    chunks = request.stream()
+    try:
+        return await handler(call, chunks)
+    except RequestError:
+        async for _ in chunks:  # A sender only reads the refusal once it has sent everything.
+            pass
+        raise
 
 
 def _decode(content: bytes) -> Json:
@@ -87,22 +103,19 @@ def _decode(content: bytes) -> Json:
 class Router:
     group: str
     dialect: Dialect
+    admin: bool = False  # Whether its routes, but for those that only read, change the server.
     routes: list[Route] = field(default_factory=list)
 
     def get(self, *paths: str) -> Callable[[Handler], Handler]:
         return self.post(*paths, methods=["GET"])
 
-    def post(
-        self,
-        *paths: str,
-        body: type[Body] | None = None,
-        example: Json | None = None,
-        methods: Sequence[str] = ("POST",),
-    ) -> Callable[[Handler], Handler]:
+    def upload(self, *paths: str) -> Callable[[Handler], Handler]:
+        return self.post(*paths, upload=True)
+
+    def post(self, *paths: str, methods: Sequence[str] = ("POST",), **details: Any) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
-            self.routes.append(
-                Route(paths, methods, self.group, self.dialect, handler, body, example)
-            )
+            details.setdefault("admin", self.admin and methods != ["GET"])
+            self.routes.append(Route(paths, methods, self.group, self.dialect, handler, **details))
             return handler
 
         return register

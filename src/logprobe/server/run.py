@@ -1,6 +1,7 @@
 """Serves an application on a socket until the process is told to stop."""
 
 import gc
+import ipaddress
 import logging
 import socket
 import sys
@@ -18,6 +19,10 @@ def bind(host: str, port: int) -> socket.socket:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.bind(address)
     return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def configure(app: ASGIApp, access_log: bool = False) -> uvicorn.Server:

@@ -18,10 +18,27 @@ def finite(values: Floats) -> Floats:
     return np.where(values == -np.inf, np.float32(FLOOR), values)
 
 
-def states(updates: Sequence[Update]) -> list[Floats]:
-    """The rows of a pooling job, which has nothing to show if it was cut short."""
+def refuse_aborted(updates: Sequence[Update]) -> None:
+    """For a job that has nothing to show if it was cut short."""
     if any(update.finish_reason == "abort" for update in updates):
         raise RequestError(None, "the request was aborted")
+
+
+def provenance(update: Update) -> Json:
+    """What it takes to get a choice again: its seed, and the weights behind each of its tokens."""
+    spans = [{"version": version, "start": start, "end": end} for version, start, end in update.versions]
+    return {"seed": update.seed, "weight_version": update.weight_version, "weight_versions": spans}
+
+
+def input_versions(updates: Sequence[Update]) -> Json:
+    """The weights behind a reply with one item for each input; each item's too, if they differ."""
+    versions = [update.weight_version for update in updates]
+    each = {"weight_versions": versions} if len(set(versions)) > 1 else {}
+    return {"weight_version": versions[-1] if versions else None, **each}
+
+
+def states(updates: Sequence[Update]) -> list[Floats]:
+    refuse_aborted(updates)
     return [update.states for update in updates if update.states is not None]
 
 

@@ -1,6 +1,11 @@
 """A loaded model, with its text tools and defaults."""
 
+import copy
+import itertools
 import logging
+from dataclasses import replace
+from logprobe.engine.request import Adapter
+from logprobe.models.adapters import read_adapter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,7 +15,7 @@ from logprobe.backends.protocol import Backend
 from logprobe.errors import ModelError
 from logprobe.models.definition import define
 from logprobe.models.files.checkpoint import load_weights
-from logprobe.models.files.hub import locate, read_json
+from logprobe.models.files.hub import ADAPTER_CONFIG, TOKENIZER_FILES, locate, read_json
 from logprobe.service.settings import ModelSettings
 from logprobe.text.grammar import Grammars
 from logprobe.text.template import find_templates
@@ -18,6 +23,7 @@ from logprobe.text.tokenizer import Tokenizer
 from logprobe.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
+_LOADS = itertools.count(1)
 _DEFAULT_KEYS = (
     *("temperature", "top_p", "top_k", "min_p", "max_new_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -26,16 +32,22 @@ _DEFAULT_KEYS = (
 
 class ServedModel:
     lane: int  # Its number in the engine.
+    adapter: Adapter | None = None
+    parent: str | None = None  # The name of the model that a loaded adapter changes.
     capacity: int  # The most tokens that the cache can hold for it.
 
     def __init__(self, settings: ModelSettings, backend: Backend) -> None:
         self.settings = settings
         self.names = settings.names or (settings.source,)
-        folder = locate(settings.source, settings.revision)
+        folder = own_folder = locate(settings.source, settings.revision)
+        if not (folder / "config.json").is_file() and (folder / ADAPTER_CONFIG).is_file():
+            if not (base := read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")):
+                raise ModelError(f"{folder / ADAPTER_CONFIG} names no base_model_name_or_path")
+            folder = locate(str(base))
         self.definition = definition = define(folder, settings.max_model_len)
         self.program, self.head = definition.program, definition.head
         self.size = definition.vocabulary_size
-        int8 = settings.quantization == "int8"
+        self.int8 = int8 = settings.quantization == "int8"
         if int8 and settings.dtype == "float32":
             raise ModelError("--quantization int8 computes in bfloat16, and --dtype is float32")
         automatic: Dtype = "bfloat16" if int8 else definition.stored_dtype
@@ -49,14 +61,28 @@ class ServedModel:
         self.defaults = self._sampling_defaults()
         self.block_bytes = backend.block_bytes(self.program, self.dtype)
         self.weights = backend.allocate(self.program, self.dtype, int8)
+        if own_folder != folder:
+            self.adapter = self._read_adapter(own_folder, backend)
+        has_tokenizer = any((own_folder / name).is_file() for name in TOKENIZER_FILES)
         with ThreadPoolExecutor(1) as pool:
-            text = pool.submit(self._load_text, folder)
+            text = pool.submit(self._load_text, own_folder if has_tokenizer else folder)
             load_weights(self.program, definition.tensors, self.weights, backend.threads)
             text.result()
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    def with_adapter(self, name: str, source: str, backend: Backend) -> "ServedModel":
+        """A view of this model under another name, which shares all but the adapter."""
+        view = copy.copy(self)
+        view.adapter = self._read_adapter(locate(source), backend)
+        view.names, view.parent = (name,), self.name
+        view.settings = replace(self.settings, source=source)
+        return view
+
+    def _read_adapter(self, folder: Path, backend: Backend) -> Adapter:
+        return Adapter(next(_LOADS), backend.adapter(read_adapter(folder, self.program), self.dtype))
 
     def _load_text(self, folder: Path) -> None:
         if self.settings.tokenizer:

@@ -53,6 +53,8 @@ class Options:
     logprob_token_ids: Sequence[int] = ()
     prompt_logprob_token_ids: Sequence[int] = ()
     ranks: bool = False
+    entropy: bool = False
+    kept_sets: bool = False
     logprobs_mode: LogprobsMode | None = None
     tempered_by_default: bool = False  # For the output, if no mode is set anywhere.
     hidden_states: Literal["all", "last"] | None = None

@@ -87,6 +87,8 @@ class Recipe:
         self.sampling = self._sampling()
         self.report = self._report("logprobs")
         self.prompt_report = self._report("prompt_logprobs")
+        if options.entropy and not (self.report or self.prompt_report):
+            raise RequestError("return_entropy", "it needs logprobs")
         self._stop_ids = frozenset(options.stop_token_ids).union(
             () if options.ignore_eos else model.eos_ids
         )
@@ -124,7 +126,7 @@ class Recipe:
         top = size if top == -1 else top
         if (limit := self._settings.limits.max_logprobs) is not None:
             at_most(field, top, limit, "max-logprobs")
-        return replace(self.kind_of_value(of_prompt), top=top, token_ids=ids, ranks=options.ranks)
+        return replace(self.kind_of_value(of_prompt), top=top, token_ids=ids, ranks=options.ranks, entropy=options.entropy)
 
     def kind_of_value(self, of_prompt: bool = False) -> Report:
         options = self.options
@@ -220,6 +222,8 @@ class Recipe:
             stream=options.stream,
             priority=options.priority,
             salt=options.cache_salt,
+            adapter=self.model.adapter,
+            most_kept=options.kept_sets and max(1, self._settings.limits.max_reply_values // self.width),
             embeddings=prompt.embeddings,
             prompt_report=self.prompt_report,
             first_scored=options.first_scored,

@@ -65,6 +65,7 @@ class BeamSearch:
         self._live, self._ended = [_Beam()], list[_Beam]()
         self._results: list[Update] = []
         self._cached_tokens: int | None = None
+        self._version: str | None = None
 
     def start(self, prompt: Prompt, max_tokens: int) -> list[Request]:
         recipe, options = self._recipe, self._recipe.options
@@ -79,6 +80,7 @@ class BeamSearch:
             "logit_bias": options.logit_bias,
             "bad_words": options.bad_words,
             "min_tokens": options.min_tokens,
+            "return_entropy": options.entropy,
             "best_of": recipe.width > options.n,
         }
         if conflict := next((name for name, given in conflicts.items() if given), None):
@@ -102,6 +104,7 @@ class BeamSearch:
                 index,
                 priority=options.priority,
                 salt=options.cache_salt,
+                adapter=self._recipe.model.adapter,
                 max_tokens=1,
                 sampling=Sampling(temperature=0),
                 report=self._report,
@@ -120,7 +123,12 @@ class BeamSearch:
             self._finish("error", error)
         elif self._job.aborted(self._number):
             self._finish("abort")
+        elif len({self._version or update.weight_version, *(r.weight_version for r in results)}) > 1:
+            # Sums from two sets of weights cannot be compared, so the search begins again.
+            self._live, self._ended, self._version = [_Beam()], [], None
+            self._job.launch({self._number: self._round()})
         else:
+            self._version = update.weight_version
             self._extend(results)
             if self._live and len(self._live[0].tokens) < self._max_tokens:
                 self._job.launch({self._number: self._round()})
@@ -166,6 +174,7 @@ class BeamSearch:
             transcript.add_stop_token(tokens[-1])
         update = Update(index, tokens, cached_tokens=self._cached_tokens or 0)
         update.text, update.offsets = transcript.take(final=True)
+        update.versions = [(self._version, 0, len(tokens))] if self._version else []
         update.stop_reason = beam.tokens[-1] if beam.ended else None
         if self._recipe.report:
             update.scores = scores = Scores.empty(len(tokens), self._shown)

@@ -53,7 +53,9 @@ class Service:
             raise ModelError(f"two models are named {twice}: give one of them `,name=OTHER`")
         self.models = [self._load(model) for model in models]
         self.engine = Engine(self._scheduler())
-        self._jobs: dict[Job, Sequence[str]] = {}  # With the name of each prompt, if it has any.
+        self.adapters: dict[str, ServedModel] = {}  # Replaced, never changed in place.
+        # With its lane, and the name of each prompt if it has any.
+        self._jobs: dict[Job, tuple[int, Sequence[str]]] = {}
         self._names: set[str] = set()
         self._lock = threading.Lock()
 
@@ -106,9 +108,9 @@ class Service:
 
     def model(self, name: str | None, *tasks: Task) -> ServedModel:
         """The model of that name, or else the first that can do one of the tasks, in order."""
-        candidates = [model for model in self.models if name in model.names]
+        candidates = [model for model in (*self.models, *self.adapters.values()) if name in model.names]
         if not candidates and name not in (None, "", "default"):
-            served = ", ".join(model.name for model in self.models)
+            served = ", ".join([*(model.name for model in self.models), *self.adapters])
             raise NotFoundError(
                 "model", f"the model `{name}` does not exist; this server has {served}"
             )
@@ -119,15 +121,21 @@ class Service:
         raise RequestError("model", f"{candidates[0].name} {_KINDS[candidates[0].head.task]}")
 
     def generate(
-        self, model: ServedModel, items: Sequence[tuple[Prompt, Options]], names: Sequence[str] = ()
+        self, model: ServedModel | Sequence[ServedModel], items: Sequence[tuple[Prompt, Options]], names: Sequence[str] = (), exclusive: bool = True
     ) -> Job:
-        """Choices are numbered by prompt, then by sample. `names` let `abort` find each prompt."""
+        """Choices are numbered by prompt, then by sample. 
+
+        `model` may be a view for each prompt, to mix the adapters of one model.
+        `names` let `abort` find each prompt. If `exclusive`, a name in use is refused.
+        """
         self._check_batch([prompt for prompt, _ in items])
-        recipes: dict[int, Recipe] = {}
-        for _, options in items:
-            if id(options) not in recipes:
-                recipes[id(options)] = Recipe(model, self.settings, options)
-        checked = [(p, recipes[id(o)], recipes[id(o)].max_tokens(p)) for p, o in items]
+        views = [model] * len(items) if isinstance(model, ServedModel) else model
+        recipes: dict[tuple[int, int], Recipe] = {}
+        checked = []
+        for view, (prompt, options) in zip(views, items, strict=True):
+            if (key := (id(view), id(options))) not in recipes:
+                recipes[key] = Recipe(view, self.settings, options)
+            checked.append((prompt, recipes[key], recipes[key].max_tokens(prompt)))
         at_most("n", sum(r.width for _, r, _ in checked), self.settings.limits.max_n, "max-n")
         self._check_reply(sum(recipe.reply_values(p, tokens) for p, recipe, tokens in checked))
 
@@ -142,7 +150,7 @@ class Service:
             else:
                 groups[number] = recipe.requests(prompt, max_tokens, index, job.deliver)
             index += recipe.options.n
-        return self._start(job, groups, names)
+        return self._start(job, views[0], groups, names, exclusive)
 
     def pool(
         self,
@@ -163,6 +171,7 @@ class Service:
             request = Request(
                 model.lane, prompt.ids, job.deliver, index, priority=priority, salt=salt
             )
+            request.adapter = model.adapter
             request.state_positions = pooling.positions(model, prompt, each_token)
             request.through_head, request.second_segment = True, prompt.second_segment
             requests.append(request)
@@ -170,7 +179,7 @@ class Service:
             len(r.state_positions) if each_token or pooling.has_rows(model) else 1 for r in requests
         )
         self._check_reply(rows * model.program.output_size)
-        return self._start(job, {request.index: [request] for request in requests}, names)
+        return self._start(job, model, {request.index: [request] for request in requests}, names)
 
     def _check_batch(self, prompts: Sequence[Prompt]) -> None:
         if not prompts:
@@ -185,11 +194,13 @@ class Service:
                 "(--max-reply-values): ask for fewer logprobs, tokens or prompts",
             )
 
-    def _start(self, job: Job, groups: dict[int, Sequence[Request]], names: Sequence[str]) -> Job:
+    def _start(
+        self, job: Job, model: ServedModel, groups: dict[int, Sequence[Request]], names: Sequence[str], exclusive: bool = True
+    ) -> Job:
         with self._lock:
-            if len(set(names)) < len(names) or not self._names.isdisjoint(names):
+            if exclusive and (len(set(names)) < len(names) or not self._names.isdisjoint(names)):
                 raise RequestError("request_id", "this id is occupied by a running request")
-            self._jobs[job] = names
+            self._jobs[job] = model.lane, names
             self._names.update(names)
         try:
             job.launch(groups)
@@ -200,19 +211,22 @@ class Service:
 
     def _forget(self, job: Job) -> None:
         with self._lock:
-            self._names.difference_update(self._jobs.pop(job, ()))
+            self._names.difference_update(self._jobs.pop(job, (0, ()))[1])
 
-    def abort(self, matches: Callable[[str], bool] | None = None) -> int:
-        """Ends the prompts whose names match, or everything. Returns how many jobs that touched."""
+    def abort(self, matches: Callable[[str], bool] | None = None, model: ServedModel | None = None) -> int:
+        """Ends the prompts whose names match, or a model's, or all. Returns the jobs touched."""
         with self._lock:
             jobs = list(self._jobs.items())
         touched = 0
-        for job, names in jobs:
+        for job, (lane, names) in jobs:
             numbers = matches and [number for number, name in enumerate(names) if matches(name)]
-            if numbers != []:
+            if numbers != [] and (model is None or model.lane == lane):
                 job.abort(numbers)
                 touched += 1
         return touched
+
+    def version(self, model: ServedModel) -> str:
+        return self.engine.scheduler.lanes[model.lane].version
 
     def flush_cache(self) -> None:
         self.engine.call(self.engine.scheduler.flush)
@@ -221,6 +235,6 @@ class Service:
         """Read without waiting for the engine, so that it answers during a long step."""
         scheduler, capacity = self.engine.scheduler, self.models[0].capacity
         running = sum(len(lane.running) for lane in scheduler.lanes)
-        waiting = sum(len(lane.waiting) for lane in scheduler.lanes)
+        waiting = sum(len(lane.waiting) + len(lane.held) for lane in scheduler.lanes)
         blocks = scheduler.cache.held_bytes // self.models[0].block_bytes
         return Load(running, waiting, blocks * self.backend.block_tokens, capacity)

@@ -1,11 +1,13 @@
 """The CPU back end, over the C++ module."""
 
 import os
+from collections.abc import Mapping
 
 from logprobe.backends.cpu import _native
 from logprobe.backends.cpu.resources import available_cores, available_memory
 from logprobe.backends.program import Dtype, Program
 from logprobe.backends.protocol import Weights
+from logprobe.backends.step import Floats
 from logprobe.errors import ModelError
 
 
@@ -47,6 +49,13 @@ class CpuBackend:
                 f"and {free / 1e9:.1f} GB of memory is free"
             )
         return weights
+
+    def adapter(self, pairs: Mapping[int, tuple[Floats, Floats]], dtype: Dtype) -> _native.Adapter:
+        halves = [half for pair in pairs.values() for half in pair]
+        weights = _native.Weights(dtype, [(len(h), h.shape[1], False, False) for h in halves], [])
+        for slot, half in enumerate(halves):
+            weights.write_matrix(slot, 0, half)
+        return _native.Adapter(weights, list(pairs))
 
     def start(self, program: Program, weights: Weights, blocks: int) -> _native.Model:
         assert isinstance(weights, _native.Weights)

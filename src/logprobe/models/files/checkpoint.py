@@ -1,6 +1,10 @@
 """Reads a checkpoint's tensors into a program's weight slots."""
 
 import io
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+from logprobe.backends.step import Floats
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,6 +20,7 @@ from logprobe.models.files.hub import WEIGHT_FILES, weight_files
 from logprobe.models.files.tensors import FLOATS, Tensor, TensorFileError, read_safetensors
 
 _PIECE_ELEMENTS = 1 << 18
+_PREFIX = re.compile(r"^((language_model|model|transformer|gpt_neox|bert|roberta)\.)+")
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -41,11 +46,22 @@ def open_checkpoint(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def check_tensors(program: Program, tensors: Mapping[str, Tensor]) -> None:
+def bare_name(name: str) -> str:
+    """A tensor's name without the backbone's prefix, which some checkpoints have and some lack."""
+    return _PREFIX.sub("", name)
+
+
+def sources_of(program: Program) -> list[Source]:
     sources = [source for matrix in program.matrices for source in matrix.sources]
-    for source in sources + [source for vector in program.vectors for source in vector.sources]:
+    return sources + [source for vector in program.vectors for source in vector.sources]
+
+
+def check_tensors(program: Program, tensors: Mapping[str, Tensor], whole: bool = True) -> None:
+    for source in sources_of(program):
         if (tensor := tensors.get(source.name)) is None:
-            raise ModelError(f"the checkpoint has no tensor {source.name}")
+            if whole:
+                raise ModelError(f"the checkpoint has no tensor {source.name}")
+            continue
         if tensor.dtype not in FLOATS:
             raise ModelError(
                 f"the tensor {source.name} is {tensor.dtype}: quantised weights are not supported"
@@ -58,32 +74,39 @@ def check_tensors(program: Program, tensors: Mapping[str, Tensor]) -> None:
 
 
 def load_weights(
-    program: Program, tensors: Mapping[str, Tensor], weights: Weights, threads: int
+    program: Program, tensors: Mapping[str, Tensor], weights: Weights, threads: int, finite: bool = False
 ) -> None:
-    """Fills `weights` from tensors that have passed `check_tensors`."""
-    for slot, vector in enumerate(program.vectors):
-        parts = [tensors[s.name].rows(s.start, s.count).ravel() for s in vector.sources]
-        weights.write_vector(slot, 0, np.concatenate(parts) + np.float32(vector.offset))
+    """Writes tensors that have passed `check_tensors`. With `finite`, NaN and infinity are refused."""
 
-    def pieces() -> Iterator[Callable[[], None]]:
-        for slot, matrix in enumerate(program.matrices):
-            row = 0
-            for source in matrix.sources:
-                tensor = tensors[source.name]
-                # Rows that do not lie one after another have to be read all at once.
-                scattered = tensor.strides or source.transposed
-                step = source.count if scattered else max(64, _PIECE_ELEMENTS // matrix.columns)
-                for first in range(0, source.count, step):
-                    yield partial(write, slot, row, source, first, min(step, source.count - first))
-                row += source.count
-
-    def write(slot: int, row: int, source: Source, first: int, count: int) -> None:
+    def read(source: Source, first: int, count: int) -> Floats:
         tensor, start = tensors[source.name], source.start + first
         if source.transposed:
             values = tensor.rows(0, tensor.shape[0]).T[start : start + count]
         else:
             values = tensor.rows(start, count)
-        weights.write_matrix(slot, row + first, values)
+        if finite and not np.isfinite([values.min(), values.max()]).all():
+            raise ModelError(f"the tensor {source.name} holds NaN or infinity")
+        return values
+
+    def given(sources: Sequence[Source]) -> Iterator[tuple[int, Source]]:
+        rows = accumulate((source.count for source in sources), initial=0)
+        return ((row, s) for row, s in zip(rows, sources, strict=False) if s.name in tensors)
+
+    for slot, vector in enumerate(program.vectors):
+        for row, source in given(vector.sources):
+            weights.write_vector(slot, row, read(source, 0, source.count).ravel() + np.float32(vector.offset))
+
+    pieces = []
+    for slot, matrix in enumerate(program.matrices):
+        for row, source in given(matrix.sources):
+            # Rows that do not lie one after another have to be read all at once.
+            scattered = tensors[source.name].strides or source.transposed
+            step = source.count if scattered else max(64, _PIECE_ELEMENTS // matrix.columns // 64 * 64)
+            for first in range(0, source.count, step):
+                pieces.append((slot, row, source, first, min(step, source.count - first)))
+
+    def write(slot: int, row: int, source: Source, first: int, count: int) -> None:
+        weights.write_matrix(slot, row + first, read(source, first, count))
 
     with ThreadPoolExecutor(min(threads, 16)) as pool:
-        list(pool.map(lambda piece: piece(), pieces()))
+        list(pool.map(lambda piece: write(*piece), pieces))

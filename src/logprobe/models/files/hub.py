@@ -8,12 +8,15 @@ from typing import Any
 from logprobe.errors import ModelError
 
 _TEXT_FILES = [
+    "adapter_config.json",
     *("config.json", "generation_config.json", "modules.json", "1_Pooling/config.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 ]
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -61,7 +64,9 @@ def _cached(name: str, revision: str) -> Path | None:
 
 
 def _complete(folder: Path, weights: bool) -> bool:
-    if not any((folder / name).is_file() for name in _TOKENIZERS):
+    if any((folder / name).is_file() for name in ADAPTER_FILES):
+        return True
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         return False
     files = [*weight_files(folder), folder / "config.json"]
     return not weights or (len(files) > 1 and all(file.is_file() for file in files))
@@ -81,6 +86,8 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
     # The weights come last, so that a cached copy which has them has everything.
     folder = fetch(_TEXT_FILES)
+    if weights and (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        return fetch(list(ADAPTER_FILES))
     for file in WEIGHT_FILES if weights else ():
         fetch([file, f"{file}.index.json"])
         if shards := weight_files(folder):

@@ -13,7 +13,7 @@ from logprobe.server.context import Call
 from logprobe.server.lmdeploy.errors import LMDEPLOY
 from logprobe.server.replies import Pending
 from logprobe.server.routing import Router
-from logprobe.server.values import finite
+from logprobe.server.values import finite, provenance
 from logprobe.server.wire import Body, Ids, Json, Texts, as_list
 from logprobe.service.options import Options
 from logprobe.service.prompts import make_prompt
@@ -156,6 +156,7 @@ class Session:
             **_pairs("output", update.token_ids, update.scores),
             **_pairs("input", self._prompt.ids[self._options.first_scored :], update.prompt_scores),
             "routed_experts": None,
+            **provenance(update),
         }
         return {"text": update.text, "output_ids": update.token_ids, "meta_info": meta}
 

@@ -12,7 +12,7 @@ from logprobe.server.lmdeploy.errors import LMDEPLOY
 from logprobe.server.lmdeploy.generate import session_name
 from logprobe.server.replies import Pending
 from logprobe.server.routing import Router
-from logprobe.server.values import Usage, states
+from logprobe.server.values import Usage, input_versions, states
 from logprobe.server.wire import Body, Inputs, Json, Texts
 from logprobe.service import pooling
 from logprobe.service.prompts import Chat, as_batch, chat_prompt, make_prompt
@@ -68,6 +68,7 @@ def pool(call: Call, body: RewardInputBody) -> Pending:
             "created": int(time.time()),
             "model": model.name,
             "data": [{"index": i, "object": "pooling", "data": rows.item()} for i, rows in outputs],
+            **input_versions(updates),
             "usage": Usage(prompts).total(updates),
         }
 
@@ -80,7 +81,7 @@ class AbortSessionBody(Body):
     abort_all: bool = False
 
 
-@router.post("/lmdeploy/abort_request", body=AbortSessionBody, example={"abort_all": True})
+@router.post("/lmdeploy/abort_request", admin=True, body=AbortSessionBody, example={"abort_all": True})
 def abort_request(call: Call, body: AbortSessionBody) -> Response:
     """End the request of a session, or all."""
     if body.abort_all:

@@ -8,7 +8,7 @@ from logprobe.engine.request import Update
 from logprobe.server.context import Call
 from logprobe.server.openai.fields import StreamFields
 from logprobe.server.replies import Pending
-from logprobe.server.values import Usage
+from logprobe.server.values import Usage, provenance
 from logprobe.server.wire import Json
 from logprobe.service.model import ServedModel
 from logprobe.service.options import Options
@@ -33,13 +33,16 @@ class Envelope(ABC):
         self._call, self._usage_options = call, body.usage_options(call)
         self.id, self._headers = body.identify(call, self.prefix)
         self._created = int(time.time())
+        self._version: str | None = None
         self._begun: set[int] = set()
         # A search has nothing to show before it ends, so its stream is the whole reply, once.
         self._searching = options.use_beam_search or (options.best_of or 0) > options.n
         self._held: list[Update] = []
 
     def start(self) -> Pending:
-        job = self._call.service.generate(self.model, [(p, self.options) for p in self.prompts])
+        items = [(prompt, self.options) for prompt in self.prompts]
+        names = [f"{self.id}-{number}" for number in range(len(items))]
+        job = self._call.service.generate(self.model, items, names, exclusive=False)
         self._usage = Usage(self.prompts, self.options.n)
         events = self._events if self.options.stream else None
         return Pending(job, self._reply, events, self._closing, self._headers)
@@ -62,12 +65,20 @@ class Envelope(ABC):
         )
         return None if main_eos else update.stop_reason
 
+    def _choice(self, update: Update, first: bool) -> Json:
+        self._version = update.weight_version
+        choice = self.choice(update, first) | provenance(update)
+        if self.options.entropy:
+            for key, scores in (("entropy", update.scores), ("prompt_entropy", update.prompt_scores)):
+                choice[key] = None if scores is None else scores.entropy.tolist()
+        return choice
+
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         head = {self.id_key: self.id, "object": kind, "created": self._created}
-        return head | {"model": self.model.name, "choices": choices}
+        return head | {"model": self.model.name, "choices": choices, "weight_version": self._version}
 
     def _reply(self, updates: list[Update]) -> Json:
-        reply = self._frame(self.kind, [self.choice(update, True) for update in updates])
+        reply = self._frame(self.kind, [self._choice(update, True) for update in updates])
         reply |= {"service_tier": None, "system_fingerprint": None, "kv_transfer_params": None}
         return reply | {"usage": self._usage.total(updates)} | self.extras(updates[0])
 
@@ -78,7 +89,7 @@ class Envelope(ABC):
         first = update.index not in self._begun
         self._begun.add(update.index)
         extras = self._given_extras(update) if first else {}
-        for delta in (deltas := self.deltas(self.choice(update, first), first)):
+        for delta in (deltas := self.deltas(self._choice(update, first), first)):
             if delta is deltas[-1]:  # One before it only opens the message.
                 self._usage.add(update)
             chunk, extras = self._frame(self.chunk_kind, [delta]) | extras, {}
@@ -92,7 +103,7 @@ class Envelope(ABC):
     def _closing(self) -> Iterator[Json]:
         if self._searching:
             updates = sorted(self._held, key=lambda update: update.index)
-            deltas = [d for update in updates for d in self.deltas(self.choice(update, True), True)]
+            deltas = [d for update in updates for d in self.deltas(self._choice(update, True), True)]
             usage = {"usage": self._usage.total(updates)}
             yield self._frame(self.chunk_kind, deltas) | usage | self._given_extras(updates[0])
         if self._usage_options.include_usage:

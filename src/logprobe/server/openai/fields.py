@@ -173,6 +173,7 @@ class TextFields(SamplingFields, StreamFields):
     truncate_prompt_tokens: int | None = None
     truncation_side: Side = "left"
     return_token_ids: bool = False
+    return_entropy: bool = False
     return_tokens_as_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     guided_json: Json | str | None = None
@@ -200,6 +201,7 @@ class TextFields(SamplingFields, StreamFields):
             priority=self.rank(call),
             logits_processors=processors,
             model_defaults=True,
+            entropy=self.return_entropy,
             **own,
         )
 

@@ -26,7 +26,7 @@ def health(call: Call) -> Response:
 
 @router.get("/v1/models")
 def models(call: Call) -> Json:
-    """The served models, under each of their names."""
+    """The served models under each of their names, then the adapters."""
     entries: list[Json] = [
         {
             "id": name,
@@ -34,11 +34,11 @@ def models(call: Call) -> Json:
             "created": _STARTED,
             "owned_by": "logprobe",
             "root": model.settings.source,
-            "parent": None,
+            "parent": model.parent,
             "max_model_len": model.context,
             "permission": [],
         }
-        for model in call.service.models
+        for model in (*call.service.models, *call.service.adapters.values())
         for name in model.names
     ]
     return {"object": "list", "data": entries}

@@ -19,7 +19,7 @@ from logprobe.server.openai.errors import OPENAI
 from logprobe.server.openai.fields import CallFields
 from logprobe.server.replies import Pending
 from logprobe.server.routing import Router
-from logprobe.server.values import Usage, states
+from logprobe.server.values import Usage, input_versions, states
 from logprobe.server.wire import Inputs, Json, Texts, as_list
 from logprobe.service import pooling
 from logprobe.service.model import ServedModel
@@ -60,7 +60,7 @@ class PoolingFields(CallFields):
                 "created": int(time.time()),
                 "model": model.name,
             }
-            return head | content(states(updates)) | {"usage": Usage(prompts).total(updates)}
+            return head | input_versions(updates) | content(states(updates)) | {"usage": Usage(prompts).total(updates)}
 
         return Pending(job, reply, headers=headers)
 

@@ -23,7 +23,7 @@ def model_info(call: Call) -> Json:
         "tokenizer_path": model.settings.tokenizer or model.settings.source,
         "is_generation": model.head.task == "generate",
         "preferred_sampling_params": None,
-        "weight_version": "default",
+        "weight_version": call.service.version(model),
         "load_format": "auto",
         "reasoning_parser": "deepseek-r1" if call.settings.reasoning else None,
         "tool_call_parser": call.settings.tool_format,
@@ -52,6 +52,11 @@ def server_info(call: Call) -> Json:
         "pp_size": 1,
         "dp_size": 1,
         "enable_memory_saver": False,
+        "vllm_config": {
+            "model_config": {"dtype": model.dtype, "max_model_len": model.context, "logprobs_mode": settings.logprobs_mode or "raw_logprobs"},
+            "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
+            "weight_transfer_config": None,
+        },
         "internal_states": loads(call)["loads"],
     }
 
@@ -80,7 +85,7 @@ def router_load(call: Call) -> list[Json]:
     return [{"dp_rank": 0, **counts, "num_tokens": load.used_tokens}]
 
 
-@router.post("/flush_cache", methods=("POST", "GET"))
+@router.post("/flush_cache", methods=("POST", "GET"), admin=True)
 def flush_cache(call: Call) -> Response:
     """Empty the prefix cache. Running requests go on."""
     call.service.flush_cache()
@@ -92,7 +97,7 @@ class AbortBody(Body):
     abort_all: bool = False
 
 
-@router.post("/abort_request", body=AbortBody, example={"rid": "rollout-7"})
+@router.post("/abort_request", admin=True, body=AbortBody, example={"rid": "rollout-7"})
 def abort_request(call: Call, body: AbortBody) -> Response:
     """End the requests whose id begins with `rid`, or all. With `session_id`, LMDeploy's form."""
     if body.abort_all:

@@ -21,7 +21,7 @@ _GRAMMARS: dict[str, Any] = {
 
 
 class SamplingParams(Body):
-    ignored = frozenset({"spaces_between_special_tokens", "stream_interval", "custom_params"})
+    ignored = frozenset({"spaces_between_special_tokens", "stream_interval"})
     unsupported = frozenset({"stop_regex", "beam_width", "watermark"})
     nullable = frozenset({"max_new_tokens"})
     max_new_tokens: int | None = None
@@ -41,6 +41,7 @@ class SamplingParams(Body):
     skip_special_tokens: bool = True
     sampling_seed: int | None = None
     logit_bias: dict[int, float] = {}
+    custom_params: Json = {}
     json_schema: str = ""
     regex: str = ""
     ebnf: str = ""
@@ -63,6 +64,7 @@ class SamplingParams(Body):
             "stop_token_ids": () if self.ignore_eos else self.stop_token_ids,
             "include_stop_str_in_output": self.no_stop_trim,
             "seed": self.sampling_seed,
+            "kept_sets": bool(self.custom_params.get("return_top_p_token_ids")),
             "grammar": grammars[0] if grammars else None,
         }
 
@@ -79,13 +81,14 @@ class InputFields(Body):
     unsupported = frozenset(
         {
             *("image_data", "video_data", "audio_data", "session_params", "custom_logit_processor"),
-            *("return_routed_experts", "return_sampling_mask", "return_entropy", "lora_path"),
+            *("return_routed_experts", "return_sampling_mask"),
             *("return_flat_raw_top_logprobs", "dimensions"),
         }
     )
     model: str | None = None
     text: str | Texts | None = None
     input_ids: Ids | IdLists | None = None
+    lora_path: str | None = None
     rid: str | Texts | None = None
     priority: int = 0
     cache_salt: str | None = None
@@ -124,6 +127,8 @@ class GenerateBody(InputFields):
     token_ids_logprob: Ids | list[Ids | None] = []
     return_text_in_logprobs: StrictBool = False
     return_hidden_states: HiddenStates | list[HiddenStates] = False
+    return_entropy: StrictBool = False
+    lora_path: str | list[str | None] | None = None  # type: ignore[assignment]
     return_prompt_token_ids: StrictBool = False
     logprobs_mode: LogprobsMode | None = None
 

@@ -13,6 +13,7 @@ from logprobe.server.replies import Pending
 from logprobe.server.routing import Router
 from logprobe.server.sglang.errors import SGLANG
 from logprobe.server.sglang.fields import GenerateBody, SamplingParams, each
+from logprobe.server.values import provenance
 from logprobe.server.wire import Json
 from logprobe.service.options import Options
 from logprobe.service.prompts import Prompt, embedded_prompt, make_prompt
@@ -33,6 +34,8 @@ class _Item:
 class _Choice:
     text: str = ""
     ids: list[int] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)
+    kept_offsets: list[int] = field(default_factory=lambda: [0])
     logprobs: dict[str, list[Any]] = field(default_factory=dict)
 
 
@@ -109,12 +112,17 @@ class Generation:
             logprob_token_ids=ids,
             prompt_logprob_token_ids=ids,
             tempered_by_default=True,
+            entropy=self._body.return_entropy,
             hidden_states="all" if hidden is True else hidden or None,
         )
 
     def start(self) -> Pending:
-        items = [(item.prompt, item.options) for item in self._items]
-        job = self._call.service.generate(self._model, items, self._names)
+        service, items = self._call.service, [(item.prompt, item.options) for item in self._items]
+        names = each("lora_path", self._body.lora_path, len(items))
+        views = [service.model(name, "generate") if name else self._model for name in names]
+        if any(view.lane != self._model.lane for view in views):
+            raise RequestError("lora_path", f"it names no adapter of {self._model.name}")
+        job = service.generate(views, items, self._names)
         return Pending(job, self._reply, self._events if self._body.stream else None)
 
     def _reply(self, updates: list[Update]) -> Any:
@@ -137,12 +145,17 @@ class Generation:
             "completion_tokens": len(choice.ids),
             "cached_tokens": update.cached_tokens,
             "reasoning_tokens": 0,
-            "weight_version": "default",
+            **provenance(update),
             "num_retractions": update.preemptions,
         }
         if update.scores is not None:
             self._add_logprobs(choice.logprobs, item, update, update.scores)
             meta |= choice.logprobs | {"output_token_logprobs_length": len(choice.ids)}
+        if item.options.kept_sets and not item.peeks:
+            for ids in update.kept:
+                choice.kept += ids.tolist()
+                choice.kept_offsets.append(len(choice.kept))
+            meta |= {"top_p_token_ids": choice.kept, "top_p_token_offsets": choice.kept_offsets}
         if update.states is not None and len(update.states):
             rows, length = update.states.tolist(), len(item.prompt.ids)
             last = item.options.hidden_states == "last"
@@ -186,6 +199,8 @@ class Generation:
         columns: dict[str, list[Any]] = {
             "token_logprobs": self._entries(ids, scores.values.tolist())
         }
+        if item.options.entropy:
+            columns["token_entropy"] = scores.entropy.tolist()
         if item.options.logprobs:
             columns["top_logprobs"] = list(
                 map(self._entries, scores.top_ids.tolist(), scores.top_values.tolist())

@@ -13,7 +13,7 @@ from logprobe.server.replies import Dialect, Pending
 from logprobe.server.routing import Router
 from logprobe.server.sglang.errors import SGLANG
 from logprobe.server.sglang.fields import InputFields, each
-from logprobe.server.values import Usage, states
+from logprobe.server.values import Usage, input_versions, states
 from logprobe.server.wire import Body, IdLists, Ids, Json, Texts
 from logprobe.service import pooling
 from logprobe.service.options import Options
@@ -86,6 +86,7 @@ def score_labels(call: Call, body: LabelScoreBody) -> Any:
             "object": "scoring",
             "scores": [row.tolist() for row in scores],
             "model": model.name,
+            **input_versions(updates),
             "usage": Usage(prompts).total(
                 [Update(u.index, cached_tokens=u.cached_tokens) for u in updates]
             ),
@@ -115,7 +116,7 @@ def score_labels(call: Call, body: LabelScoreBody) -> Any:
 @router.post("/encode", methods=("POST", "PUT"), body=InputFields, example={"text": "Ice is cold"})
 def encode(call: Call, body: InputFields) -> Pending:
     """A reward model's raw output, or an embedding."""
-    model = call.service.model(body.model, "score", "embed")
+    model = call.service.model(body.lora_path or body.model, "score", "embed")
     name, given = body.given()
     prompts = [pooling.input_prompt(model, name, value) for value in as_batch(given)]
     names = body.names(len(prompts))
@@ -126,6 +127,7 @@ def encode(call: Call, body: InputFields) -> Pending:
             "id": names[update.index],
             "prompt_tokens": len(prompts[update.index].ids),
             "cached_tokens": update.cached_tokens,
+            "weight_version": update.weight_version,
         }
         vector = pooling.activated(model, vector) if model.head.task == "embed" else vector
         return {"embedding": vector.tolist(), "meta_info": meta}

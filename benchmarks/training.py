@@ -1,0 +1,66 @@
+"""What weight updates and adapters cost.
+
+    python benchmarks/training.py [updates] [adapters]
+"""
+
+import random
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from functools import partial
+
+import peft
+from common import MODEL, in_turns, launch
+from transformers import AutoModelForCausalLM
+
+from logprobe import TrainerClient
+
+
+def updates() -> None:
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    with launch(MODEL, "--kv-cache-tokens", "2048") as server:
+        client, done = TrainerClient(server.url), threading.Event()
+        ways = {
+            "from a folder": partial(server.post, "/update_weights_from_disk", model_path=MODEL),
+            "over HTTP": partial(client.push_weights, model),
+        }
+        for name, update in ways.items():
+            seconds = []
+            for _ in range(5):
+                start = time.perf_counter()
+                update()
+                seconds.append(time.perf_counter() - start)
+            print(f"an update {name}: {statistics.median(seconds):.2f} s", flush=True)
+
+        def load() -> None:
+            while not done.wait(0.3):
+                client.sample([random.choices(range(1000, 9000), k=4)], n=2, max_tokens=3)
+
+        threading.Thread(target=load, daemon=True).start()
+        for count in range(1, 201):
+            list(ways.values())[count % 2]()
+            if count in (20, 100, 200):
+                print(f"{count} updates under load: {server.memory('VmRSS') / 1e6:.0f} MB", flush=True)
+        done.set()
+
+
+def adapters() -> None:
+    def rollout(names: list[str | None], run: int) -> None:
+        prompts = [random.choices(range(1000, 40000), k=60) for _ in names]
+        sampling = {"n": 8, "max_new_tokens": 128, "ignore_eos": True}
+        server.post("/generate", input_ids=prompts, lora_path=names, sampling_params=sampling, return_logprob=True)
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    with tempfile.TemporaryDirectory() as folder:
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), config).save_pretrained(folder)
+        names = [f"adapter-{number}" for number in range(8)]
+        with launch(MODEL, *(f"--lora-modules={name}={folder}" for name in names)) as server:
+            print("8 adapters against none:", in_turns(partial(rollout, names), partial(rollout, [None] * 8), 3))
+
+
+if __name__ == "__main__":
+    for benchmark in (updates, adapters):
+        if benchmark.__name__ in sys.argv or len(sys.argv) == 1:
+            benchmark()

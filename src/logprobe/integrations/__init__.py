@@ -1,0 +1,1 @@
+"""For use inside other programs. Each imports its optional dependency itself."""

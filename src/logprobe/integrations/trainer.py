@@ -1,0 +1,173 @@
+"""A trainer's client for a logprobe server."""
+
+import io
+import json
+import random
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logprobe.integrations.torch_weights import serialize
+
+
+@dataclass(frozen=True)
+class Sample:
+    token_ids: list[int]
+    logprobs: NDArray[np.float32]  # Over the whole vocabulary, at the sampling temperature.
+    text: str
+    finish_reason: str
+    seed: int
+    weight_versions: list[tuple[str, int, int]]  # Each with the range of tokens that it sampled.
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One row for each token of a sequence but its first."""
+
+    logprobs: NDArray[np.float32]
+    top_ids: NDArray[np.int32]
+    top_logprobs: NDArray[np.float32]
+    weight_version: str
+
+
+class TrainerClient:
+    """Samples, scores and rewards through a server, and sends it new weights.
+
+    A refusal raises RuntimeError with the server's message.
+    """
+
+    def __init__(self, url: str = "http://127.0.0.1:8000", *, model: str | None = None, admin_key: str | None = None) -> None:
+        self._url, self._model = url.rstrip("/"), model
+        self._headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+
+    def _send(self, path: str, content: Any, **headers: str) -> bytes:
+        request = urllib.request.Request(self._url + path, content, self._headers | headers)
+        try:
+            with urllib.request.urlopen(request) as reply:
+                return bytes(reply.read())
+        except urllib.error.HTTPError as error:
+            raise RuntimeError(f"{path} answered {error.code}: {error.read().decode(errors='replace')}") from None
+
+    def _post(self, path: str, **body: Any) -> bytes:
+        content = json.dumps({"model": self._model} | body).encode()
+        return self._send(path, content, **{"Content-Type": "application/json"})
+
+    def sample(
+        self,
+        prompts: Sequence[Sequence[int]],
+        *,
+        max_tokens: int,
+        n: int = 1,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        stop_token_ids: Sequence[int] = (),
+        seed: int | None = None,
+    ) -> list[list[Sample]]:
+        """A group of n for each prompt. Every sample has a seed of its own, derived from `seed`."""
+        sampling = {
+            **{"max_new_tokens": max_tokens, "n": n, "temperature": temperature, "top_p": top_p},
+            **{"top_k": top_k or -1, "min_p": min_p, "repetition_penalty": repetition_penalty},
+            "stop_token_ids": list(stop_token_ids),
+        }
+        seeds = random.Random(seed)
+        replies = self._post(
+            "/sglang/generate",
+            input_ids=[list(map(int, prompt)) for prompt in prompts],
+            sampling_params=[sampling | {"sampling_seed": seeds.getrandbits(52)} for _ in prompts],
+            return_logprob=True,
+            logprobs_mode="tempered_logprobs",
+        )
+        samples = [_sample(reply) for reply in json.loads(replies)]
+        return [samples[first : first + n] for first in range(0, len(samples), n)]
+
+    def score(self, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0, top_k: int = 0) -> list[Scored]:
+        ids = [list(map(int, sequence)) for sequence in sequences]
+        mode = "tempered_logprobs"
+        stream = io.BytesIO(self._post("/v1/logprobs", input_ids=ids, top_k=top_k, temperature=temperature, logprobs_mode=mode))
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        versions, content = json.loads(header.pop("__metadata__")["weight_versions"]), bytearray(stream.read())
+
+        def array(name: str, dtype: type) -> Any:
+            begin, end = header[name]["data_offsets"]
+            return np.frombuffer(memoryview(content)[begin:end], dtype).reshape(header[name]["shape"])
+
+        cuts = array("offsets", np.int32)[1:-1]
+        kinds = {"logprobs": np.float32, "top_ids": np.int32, "top_logprobs": np.float32}
+        columns = [np.split(array(name, dtype), cuts) for name, dtype in kinds.items()]
+        return list(map(Scored, *columns, versions))
+
+    def reward(self, conversations: Sequence[Sequence[dict[str, Any]]], *, model: str | None = None) -> NDArray[np.float32]:
+        """A reward model's raw output for each conversation: its last number, if it has several."""
+        reply = json.loads(self._post("/v1/reward", model=model, messages=conversations))
+        return np.array([item["score"][-1] for item in reply["data"]], np.float32)
+
+    def push_weights(self, model: Any, *, version: str | None = None) -> str:
+        """Makes a transformers or PEFT model's weights the served ones. Returns their version."""
+        size, pieces = serialize(model)
+        query = urlencode({"model": self._model or "", "weight_version": version or ""})
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
+        reply = self._send(f"/update_weights_from_safetensors?{query}", pieces, **headers)
+        return str(json.loads(reply)["weight_version"])
+
+    def trl_rollout_func(self) -> Callable[[list[Any], Any], dict[str, Any]]:
+        """A `rollout_func` for one of TRL's GRPO trainers. It keeps the server's weights current."""
+        pushed_step, calls = None, 0
+
+        def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
+            nonlocal pushed_step, calls
+            accelerator, settings, step = trainer.accelerator, trainer.args, trainer.state.global_step
+            if step != pushed_step:  # TRL syncs nothing on this path.
+                if accelerator.is_main_process:
+                    self.push_weights(accelerator.unwrap_model(trainer.model), version=f"step-{step}")
+                accelerator.wait_for_everyone()
+                pushed_step, calls = step, 0
+            calls += 1
+            tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+            ids = [_prompt_ids(tokenizer, p, settings.chat_template_kwargs or {}) for p in prompts]
+            # TRL has already repeated each prompt for its group.
+            groups = self.sample(
+                ids,
+                max_tokens=settings.max_completion_length,
+                temperature=settings.temperature,
+                top_p=settings.top_p,
+                top_k=settings.top_k or 0,
+                min_p=settings.min_p or 0.0,
+                repetition_penalty=settings.repetition_penalty,
+                stop_token_ids=[tokenizer.eos_token_id],
+                seed=hash((settings.seed, accelerator.process_index, step, calls)),
+            )
+            return {
+                "prompt_ids": ids,
+                "completion_ids": [sample.token_ids for (sample,) in groups],
+                "logprobs": [sample.logprobs.tolist() for (sample,) in groups],
+                "weight_version": [sample.weight_versions[-1][0] for (sample,) in groups],
+            }
+
+        return rollout
+
+
+def _prompt_ids(tokenizer: Any, prompt: Any, variables: dict[str, Any]) -> list[int]:
+    if isinstance(prompt, str):
+        return list(tokenizer(prompt)["input_ids"])
+    return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False, **variables))
+
+
+def _sample(reply: dict[str, Any]) -> Sample:
+    meta = reply["meta_info"]
+    return Sample(
+        reply["output_ids"],
+        np.array([entry[0] for entry in meta["output_token_logprobs"]], np.float32),
+        reply["text"],
+        meta["finish_reason"]["type"],
+        meta["seed"],
+        [(span["version"], span["start"], span["end"]) for span in meta["weight_versions"]],
+    )

@@ -1,0 +1,95 @@
+"""Reads a PEFT LoRA adapter into a pair of thin matrices for each matrix that it changes."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from logprobe.backends.program import Linear, MatrixSlot, Program
+from logprobe.backends.step import Floats
+from logprobe.errors import ModelError
+from logprobe.models.files.checkpoint import bare_name, read_tensors
+from logprobe.models.files.hub import ADAPTER_CONFIG, ADAPTER_FILES, read_json
+from logprobe.models.files.tensors import FLOATS, Tensor, TensorFileError
+
+_NOT_IMPLEMENTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "target_parameters"),
+    *("trainable_token_indices", "alora_invocation_tokens", "layer_replication", "arrow_config"),
+    *("kasa_config", "monteclora_config"),
+)
+_IMPLEMENTED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none", None),
+    # The other ways to begin also change the base model.
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
+}
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+Pair = tuple[Floats, Floats]  # Down, [rank, inputs], and up, [outputs, rank].
+
+
+def read_adapter(folder: Path, program: Program) -> dict[int, Pair]:
+    config = read_json(folder / ADAPTER_CONFIG)
+    file = next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
+    if not config or not file:
+        raise ModelError(f"{folder} has no {ADAPTER_CONFIG} with an {ADAPTER_FILES[0]}")
+    refused = [key for key in _NOT_IMPLEMENTED if config.get(key)]
+    refused += [key for key, values in _IMPLEMENTED.items() if config.get(key) not in values]
+    if refused:
+        raise ModelError(f"{ADAPTER_CONFIG}: {refused[0]} = {config.get(refused[0])!r} is not implemented")
+    try:
+        modules = _modules(read_tensors(file), config)
+    except (OSError, TensorFileError, TypeError, AttributeError, re.error) as error:
+        raise ModelError(f"the adapter in {folder} cannot be read: {error}") from error
+
+    slots = {op.matrix: program.matrices[op.matrix] for op in program.body if isinstance(op, Linear)}
+    known = {bare_name(source.name) for slot in slots.values() for source in slot.sources}
+    if foreign := sorted(modules.keys() - known):
+        raise ModelError(f"the adapter changes {foreign[0]}, which is no linear layer of the backbone")
+    return {number: pair for number, slot in slots.items() if (pair := _fused(slot, modules))}
+
+
+def _modules(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Pair]:
+    """By the name of the weight that each changes, with its scale in the second matrix."""
+    halves: dict[str, dict[str, Floats]] = {}
+    for name, tensor in tensors.items():
+        match = _TENSOR.fullmatch(name)
+        if not match or tensor.dtype not in FLOATS or len(tensor.shape) != 2 or 0 in tensor.shape:
+            raise ModelError(f"the adapter's tensor {name} is not a LoRA matrix of a linear layer")
+        halves.setdefault(match[1], {})[match[2]] = values = tensor.rows(0, tensor.shape[0])
+        if not np.isfinite(values).all():
+            raise ModelError(f"the adapter's tensor {name} holds NaN or infinity")
+    modules = {}
+    for name, half in halves.items():
+        if len(half) < 2 or len(half["A"]) != half["B"].shape[1]:
+            raise ModelError(f"the adapter's two matrices for {name} do not match")
+        patterns = (config.get("alpha_pattern") or {}).items()
+        own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", name))
+        rank = len(half["A"])
+        scale = next(own, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        modules[bare_name(f"{name}.weight")] = half["A"], half["B"] * np.float32(scale)
+    if not modules:
+        raise ModelError("the adapter has no tensors")
+    return modules
+
+
+def _fused(slot: MatrixSlot, modules: Mapping[str, Pair]) -> Pair | None:
+    """A slot may join several modules: their ranks lie side by side, with zeros between them."""
+    names = [bare_name(source.name) for source in slot.sources]
+    starts, rank = {}, 0
+    for name in dict.fromkeys(name for name in names if name in modules):
+        starts[name], rank = rank, rank + len(modules[name][0])
+    if not rank:
+        return None
+    up, row = np.zeros((slot.rows, rank), np.float32), 0
+    for name, source in zip(names, slot.sources, strict=True):
+        if name in starts:
+            first, second = modules[name]
+            if (len(second), first.shape[1]) != source.shape[:: -1 if source.transposed else 1]:
+                raise ModelError(f"the adapter's matrices for {source.name} do not have its shape")
+            columns = slice(starts[name], starts[name] + len(first))
+            up[row : row + source.count, columns] = second[source.start : source.start + source.count]
+        row += source.count
+    return np.concatenate([modules[name][0] for name in starts]), up

@@ -1,0 +1,101 @@
+"""What a trainer or an operator can do to a running service."""
+
+import threading
+import time
+from collections.abc import Mapping
+from typing import Literal
+
+from logprobe.errors import NotFoundError, RequestError
+from logprobe.models.files.tensors import Tensor
+from logprobe.service.broadcast import Group
+from logprobe.service.model import ServedModel
+from logprobe.service.service import Service
+from logprobe.service.updates import Updater, refusing
+
+PauseMode = Literal["abort", "wait", "keep"]
+
+
+class Control:
+    def __init__(self, service: Service) -> None:
+        self._service, self._engine = service, service.engine
+        self._updaters = {m.lane: Updater(m, service.backend, service.engine) for m in service.models}
+        self._groups: dict[str, Group] = {}
+        self._lock = threading.Lock()
+
+    def model(self, name: str | None) -> ServedModel:
+        """The model of that name; by default the only generative one, or the only one."""
+        models = self._service.models
+        if name not in (None, "", "default"):
+            lane = self._service.model(name).lane
+            return next(model for model in models if model.lane == lane)
+        candidates = [model for model in models if model.head.task == "generate"] or models
+        if len(candidates) > 1:
+            raise RequestError("model", f"name one of {', '.join(m.name for m in candidates)}")
+        return candidates[0]
+
+    def updater(self, model: ServedModel) -> Updater:
+        return self._updaters[model.lane]
+
+    def relabel(self, model: ServedModel, version: str) -> None:
+        self._engine.call(lambda: self._engine.scheduler.relabel(model.lane, version))
+
+    def is_held(self, model: ServedModel, reason: str) -> bool:
+        return reason in self._engine.scheduler.lanes[model.lane].holds
+
+    def pause(self, model: ServedModel, mode: PauseMode, reason: str = "paused") -> None:
+        """New requests wait. Those under way are aborted, finished first, or kept as they are."""
+        scheduler, lane = self._engine.scheduler, self._engine.scheduler.lanes[model.lane]
+        self._engine.call(lambda: scheduler.hold(model.lane, reason, freeze=mode == "keep"))
+        if mode == "abort":
+            self._service.abort(model=model)
+        while mode != "keep" and self._engine.call(lambda: lane.holds and lane.can_move):
+            time.sleep(0.005)
+
+    def resume(self, model: ServedModel, reason: str = "paused") -> None:
+        self._engine.call(lambda: self._engine.scheduler.let_go(model.lane, reason))
+
+    def sleep(self, model: ServedModel, mode: PauseMode) -> None:
+        """Pauses, and gives the cache's memory back."""
+        self.pause(model, mode, "asleep")
+        scheduler = self._engine.scheduler
+        self._engine.call(lambda: scheduler.restart(model.lane))
+        self._engine.call(scheduler.cache.shrink)
+
+    def load_adapter(self, model: ServedModel, name: str, source: str, replacing: bool) -> None:
+        service = self._service
+        with self._lock:
+            if any(name in each.names for each in service.models) or (name in service.adapters and not replacing):
+                raise RequestError("lora_name", f"{name} is taken; load_inplace replaces an adapter")
+            with refusing():
+                adapted = model.with_adapter(name, source, service.backend)
+            service.adapters = service.adapters | {name: adapted}
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests under way finish with it."""
+        service = self._service
+        with self._lock:
+            if name not in service.adapters:
+                raise NotFoundError("lora_name", f"no adapter is named {name}")
+            service.adapters = {key: each for key, each in service.adapters.items() if key != name}
+
+    def join_group(self, name: str, address: str, port: int, rank: int, size: int, backend: str) -> None:
+        if name in self._groups:
+            self.leave_group(name)
+        self._groups[name] = Group(name, address, port, rank, size, backend)
+
+    def leave_group(self, name: str) -> None:
+        self._group(name).leave()
+        del self._groups[name]
+
+    def receive(self, model: ServedModel, group: str, announced: Mapping[str, Tensor], version: str | None) -> None:
+        arriving = self._group(group).receive(announced.values())
+        try:
+            self.updater(model).write_part(announced, arriving, version)
+        except RequestError:
+            self.leave_group(group)  # It is out of step with the sender now.
+            raise
+
+    def _group(self, name: str) -> Group:
+        if name not in self._groups:
+            raise RequestError("group_name", f"the server is in no group named {name}")
+        return self._groups[name]
