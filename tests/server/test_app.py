@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.checkpoints import random_ids
-from support.running import serving, stepping, wait_until
+from support.running import serving, stepping
 
 from logprobe.server.app import ROUTES
 from logprobe.service.settings import Limits

@@ -13,7 +13,13 @@ if __name__ == "__main__":
     name, patience = "weight_update_group", timedelta(seconds=60)
     store, _, _ = next(distributed.rendezvous(f"tcp://127.0.0.1:{port}", 0, 2, timeout=patience))
     group, _ = distributed_c10d._new_process_group_helper(
-        2, 0, [], distributed.Backend("gloo"), distributed.PrefixStore(name, store), name, timeout=patience
+        2,
+        0,
+        [],
+        distributed.Backend("gloo"),
+        distributed.PrefixStore(name, store),
+        name,
+        timeout=patience,
     )
     distributed_c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
     tensors = load_file(file)

@@ -1,5 +1,4 @@
 import pytest
-
 from support.checkpoints import random_model
 from support.running import serving
 

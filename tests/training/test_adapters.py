@@ -5,10 +5,10 @@ import numpy as np
 import peft
 import pytest
 import torch
-
-from logprobe import TrainerClient
 from support.checkpoints import edit_json, random_ids, random_model, reference_scores
 from support.running import serving
+
+from logprobe import TrainerClient
 
 IDS = random_ids(200)
 
@@ -17,8 +17,16 @@ IDS = random_ids(200)
 def adapt(tmp_path_factory):
     def adapted(base, seed=0, **settings):
         torch.manual_seed(seed)
-        settings = {"r": 5, "lora_alpha": 7, "target_modules": "all-linear", "init_lora_weights": False} | settings
-        model, folder = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**settings)), tmp_path_factory.mktemp("lora")
+        settings = {
+            "r": 5,
+            "lora_alpha": 7,
+            "target_modules": "all-linear",
+            "init_lora_weights": False,
+        } | settings
+        model, folder = (
+            peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**settings)),
+            tmp_path_factory.mktemp("lora"),
+        )
         model.save_pretrained(folder)
         return model.eval(), folder
 
@@ -26,19 +34,30 @@ def adapt(tmp_path_factory):
 
 
 def load(client, name, folder, **more):
-    response = client.http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder), **more})
+    response = client.http.post(
+        "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder), **more}
+    )
     assert response.status_code == 200, response.text
 
 
 def values(client, model=None, **body):
-    return client.complete(IDS, model=model, echo=True, max_tokens=0, logprobs=0, **body)["logprobs"]["token_logprobs"][1:]
+    return client.complete(IDS, model=model, echo=True, max_tokens=0, logprobs=0, **body)[
+        "logprobs"
+    ]["token_logprobs"][1:]
 
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
         ("llama", {}),
-        ("llama", {"target_modules": ["v_proj", "up_proj"], "use_rslora": True, "layers_to_transform": [1]}),
+        (
+            "llama",
+            {
+                "target_modules": ["v_proj", "up_proj"],
+                "use_rslora": True,
+                "layers_to_transform": [1],
+            },
+        ),
         ("llama", {"r": 33, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"k_proj": 40}}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("gpt_neox", {}),
@@ -60,19 +79,36 @@ def test_an_adapter_matches_peft(save, adapt, model_type, settings):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_adapters_mix_in_a_batch_and_never_share_the_cache(folder, reference, adapt, dtype):
-    first, second = adapt(reference, 1)[1], adapt(reference, 2, target_modules=["q_proj", "down_proj"])[1]
+    first, second = (
+        adapt(reference, 1)[1],
+        adapt(reference, 2, target_modules=["q_proj", "down_proj"])[1],
+    )
     with serving(folder, dtype=dtype, max_num_batched_tokens=150) as client:
         load(client, "a", first)
         load(client, "b", second)
         names = ["a", "b", None, "a"]
-        body = {"return_logprob": True, "logprob_start_len": 0, "sampling_params": {"sampling_seed": 1, "max_new_tokens": 20}}
+        body = {
+            "return_logprob": True,
+            "logprob_start_len": 0,
+            "sampling_params": {"sampling_seed": 1, "max_new_tokens": 20},
+        }
 
         def outcome(reply):
-            return reply["meta_info"]["input_token_logprobs"], reply["meta_info"]["output_token_logprobs"]
+            return reply["meta_info"]["input_token_logprobs"], reply["meta_info"][
+                "output_token_logprobs"
+            ]
 
-        cold = [outcome(client.post("/generate", input_ids=IDS, lora_path=n, cache_salt=str(i), **body)) for i, n in enumerate(names)]
+        cold = [
+            outcome(client.post("/generate", input_ids=IDS, lora_path=n, cache_salt=str(i), **body))
+            for i, n in enumerate(names)
+        ]
         assert cold[0] != cold[1] != cold[2]
-        assert list(map(outcome, client.post("/generate", input_ids=[IDS] * 4, lora_path=names, **body))) == cold
+        assert (
+            list(
+                map(outcome, client.post("/generate", input_ids=[IDS] * 4, lora_path=names, **body))
+            )
+            == cold
+        )
         load(client, "a", second, load_inplace=True)
         assert outcome(client.post("/generate", input_ids=IDS, model="a", **body)) == cold[1]
 
@@ -80,8 +116,14 @@ def test_adapters_mix_in_a_batch_and_never_share_the_cache(folder, reference, ad
 def test_loading_listing_and_unloading(server, folder, reference, adapt):
     adapter = adapt(reference)[1]
     assert server.post("/load_lora_adapter", lora_name="a", lora_path=str(adapter))["success"]
-    assert [(m["id"], m["parent"]) for m in server.get("/v1/models")["data"]] == [(str(folder), None), ("a", str(folder))]
-    assert "taken" in server.refusal("/v1/load_lora_adapter", lora_name="a", lora_path=str(adapter))["message"]
+    assert [(m["id"], m["parent"]) for m in server.get("/v1/models")["data"]] == [
+        (str(folder), None),
+        ("a", str(folder)),
+    ]
+    assert (
+        "taken"
+        in server.refusal("/v1/load_lora_adapter", lora_name="a", lora_path=str(adapter))["message"]
+    )
     expected = values(server, "a")
     server.post("/unload_lora_adapter", lora_name="a")
     server.refusal("/v1/completions", 404, model="a", prompt="a")
@@ -103,9 +145,15 @@ def test_loading_listing_and_unloading(server, folder, reference, adapt):
 )
 def test_a_feature_that_is_lacking_is_refused_by_name(client, reference, adapt, settings, named):
     folder = adapt(reference, **settings)[1]
-    assert named in client.refusal("/load_lora_adapter", lora_name="a", lora_path=str(folder))["message"]
+    assert (
+        named
+        in client.refusal("/load_lora_adapter", lora_name="a", lora_path=str(folder))["message"]
+    )
 
 
 def test_an_adapter_of_another_model_is_refused(client, adapt, tmp_path):
     folder = shutil.copytree(adapt(random_model(intermediate_size=80))[1], tmp_path / "other")
-    assert "shape" in client.refusal("/load_lora_adapter", lora_name="a", lora_path=str(folder))["message"]
+    assert (
+        "shape"
+        in client.refusal("/load_lora_adapter", lora_name="a", lora_path=str(folder))["message"]
+    )

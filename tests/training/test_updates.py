@@ -10,11 +10,11 @@ from contextlib import contextmanager
 import pytest
 import safetensors.torch
 import torch
-
-from logprobe import TrainerClient
 from support import broadcaster
 from support.checkpoints import edit_json, random_ids, random_model
 from support.running import serving, stepping
+
+from logprobe import TrainerClient
 
 IDS = random_ids(300)
 UPLOAD = "/update_weights_from_safetensors"
@@ -41,7 +41,12 @@ def broadcasting(client, folder, count=1000):
     command = [sys.executable, "-P", broadcaster.__file__, file, str(port), str(count)]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as sender:
         try:
-            place = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2}
+            place = {
+                "master_address": "127.0.0.1",
+                "master_port": port,
+                "rank_offset": 1,
+                "world_size": 2,
+            }
             assert client.post("/init_weights_update_group", backend="gloo", **place)["success"]
             tensors = sorted(safetensors.torch.load_file(file).items())
             yield [
@@ -63,12 +68,16 @@ def loopback_only(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("way", ["disk", "stream", "broadcast"])
-def test_after_an_update_every_value_is_that_of_a_fresh_server(folder, newer, newer_folder, way, dtype):
+def test_after_an_update_every_value_is_that_of_a_fresh_server(
+    folder, newer, newer_folder, way, dtype
+):
     with serving(folder, dtype=dtype) as client:
         before = scored(client)
         assert scored(client) == (before[0], 300, "default")
         if way == "disk":
-            client.post("/update_weights_from_disk", model_path=str(newer_folder), weight_version="v2")
+            client.post(
+                "/update_weights_from_disk", model_path=str(newer_folder), weight_version="v2"
+            )
         elif way == "stream":
             TrainerClient(client.url).push_weights(newer, version="v2")
         else:
@@ -82,7 +91,18 @@ def test_after_an_update_every_value_is_that_of_a_fresh_server(folder, newer, ne
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("gpt2", {}), ("qwen3_moe", {"num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 9})],
+    [
+        ("gpt2", {}),
+        (
+            "qwen3_moe",
+            {
+                "num_key_value_heads": 2,
+                "num_experts": 3,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 9,
+            },
+        ),
+    ],
 )
 def test_a_model_in_memory_may_have_another_layout_than_its_files(save, model_type, settings):
     first, second = (random_model(model_type, seed=seed, **settings) for seed in (0, 1))
@@ -104,17 +124,24 @@ def test_a_bad_update_leaves_the_old_weights_whole(server, newer, newer_folder, 
     damaged = shutil.copytree(newer_folder, tmp_path / "damaged")
     for cause, content in files.items():
         (damaged / "model.safetensors").write_bytes(content)
-        assert cause in server.refusal("/update_weights_from_disk", model_path=str(damaged))["message"]
+        assert (
+            cause in server.refusal("/update_weights_from_disk", model_path=str(damaged))["message"]
+        )
         assert cause in server.http.post(UPLOAD, content=content).json()["message"]
     (damaged / "model.safetensors").write_bytes(whole)
     edit_json(damaged / "config.json", rms_norm_eps=0.5)
-    assert "another configuration" in server.refusal("/update_weights_from_disk", model_path=str(damaged))["message"]
+    assert (
+        "another configuration"
+        in server.refusal("/update_weights_from_disk", model_path=str(damaged))["message"]
+    )
     for path in (UPLOAD, "/update_weights_from_tensor", "/update_weights"):
         response = server.http.post(path, content=pickled.getvalue())
         assert (response.status_code, response.json()["success"]) == (400, False)
         assert UPLOAD in response.json()["message"]
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as dying:
-        dying.sendall(f"POST {UPLOAD} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(whole)}\r\n\r\n".encode())
+        dying.sendall(
+            f"POST {UPLOAD} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(whole)}\r\n\r\n".encode()
+        )
         dying.sendall(whole[: len(whole) // 2])
     server.post("/reset_prefix_cache")
     assert scored(server) == (before, 0, "default")
@@ -122,7 +149,10 @@ def test_a_bad_update_leaves_the_old_weights_whole(server, newer, newer_folder, 
 
 def test_an_update_is_refused_if_a_second_set_does_not_fit(server, newer_folder, monkeypatch):
     monkeypatch.setattr("logprobe.backends.cpu.available_memory", lambda: 1000)
-    assert "memory is free" in server.refusal("/update_weights_from_disk", model_path=str(newer_folder))["message"]
+    assert (
+        "memory is free"
+        in server.refusal("/update_weights_from_disk", model_path=str(newer_folder))["message"]
+    )
 
 
 @pytest.mark.parametrize("dies", [False, True])
@@ -132,7 +162,9 @@ def test_broadcasts_between_begin_and_end_apply_together_or_not_at_all(server, n
         server.post("/begin_weight_update")
         server.post("/update_weights_from_distributed", **first)
         assert scored(server)[0] == before
-        assert server.http.post("/update_weights_from_distributed", json=second).status_code == (400 if dies else 200)
+        assert server.http.post("/update_weights_from_distributed", json=second).status_code == (
+            400 if dies else 200
+        )
         assert server.http.post("/end_weight_update").status_code == (400 if dies else 200)
         server.http.post("/destroy_weights_update_group")
     server.post("/reset_prefix_cache")
@@ -140,7 +172,10 @@ def test_broadcasts_between_begin_and_end_apply_together_or_not_at_all(server, n
 
 
 def test_a_rollout_that_spans_an_update_says_which_tokens_are_whose(server, folder, newer_folder):
-    prompt, body = IDS[:40], {"max_tokens": 30, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    prompt, body = (
+        IDS[:40],
+        {"max_tokens": 30, "ignore_eos": True, "logprobs": 0, "return_token_ids": True},
+    )
     with ThreadPoolExecutor(2) as pool:
         with stepping(server.service) as advance:
             sent = pool.submit(server.complete, prompt, echo=True, **body)
@@ -158,7 +193,11 @@ def test_a_rollout_that_spans_an_update_says_which_tokens_are_whose(server, fold
 
 
 def test_the_gap_to_the_trainer_does_not_grow_with_updates(server, reference):
-    client, model, generator = TrainerClient(server.url), copy.deepcopy(reference), torch.Generator().manual_seed(0)
+    client, model, generator = (
+        TrainerClient(server.url),
+        copy.deepcopy(reference),
+        torch.Generator().manual_seed(0),
+    )
     for step in range(31):
         [[sample]] = client.sample([IDS[:8]], max_tokens=64, temperature=0.8, seed=step)
         ids = IDS[:8] + sample.token_ids

@@ -26,7 +26,16 @@ _ALWAYS_ON = (
     *("--disable-log-stats", "--disable-uvicorn-access-log", "--enable-lora"),
     "--enable-sleep-mode",
 )
-_AUTOMATIC = ("--scheduling-policy", "--runner", "--task", "--seed", "--block-size", "--backend", "--max-loras", "--max-lora-rank")
+_AUTOMATIC = (
+    "--scheduling-policy",
+    "--runner",
+    "--task",
+    "--seed",
+    "--block-size",
+    "--backend",
+    "--max-loras",
+    "--max-lora-rank",
+)
 
 
 def spread_lists(arguments: list[str]) -> list[str]:
@@ -84,9 +93,17 @@ def serve(
             "--context-length",
         ),
     ] = None,
-    lora_modules: Annotated[list[str] | None, _option("PEFT adapters, each as NAME=PATH.", "--lora-modules", "--lora-paths")] = None,
-    admin_key: Annotated[str | None, _option("The bearer token for routes that change the server.", envvar="LOGPROBE_ADMIN_KEY")] = None,
-    open_admin: Annotated[bool, _option("Leave those routes open beyond loopback.", "--open-admin")] = False,
+    lora_modules: Annotated[
+        list[str] | None,
+        _option("PEFT adapters, each as NAME=PATH.", "--lora-modules", "--lora-paths"),
+    ] = None,
+    admin_key: Annotated[
+        str | None,
+        _option("The bearer token for routes that change the server.", envvar="LOGPROBE_ADMIN_KEY"),
+    ] = None,
+    open_admin: Annotated[
+        bool, _option("Leave those routes open beyond loopback.", "--open-admin")
+    ] = False,
     threads: Annotated[
         int | None, _option("[default: the cores available]", min=1, max=1024)
     ] = None,

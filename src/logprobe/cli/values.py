@@ -77,7 +77,11 @@ def model_settings(spec: str, shared: ModelSettings) -> ModelSettings:
 def adapter(spec: str) -> tuple[str, str, str | None]:
     """The name, path and base model of `NAME=PATH`, or of vLLM's form in JSON."""
     name, _, path = spec.partition("=")
-    given = json_object(spec, "--lora-modules") if spec.startswith("{") else {"name": name, "path": path}
+    given = (
+        json_object(spec, "--lora-modules")
+        if spec.startswith("{")
+        else {"name": name, "path": path}
+    )
     if not (given.get("name") and given.get("path")):
         raise typer.BadParameter(f"--lora-modules: {spec} is not NAME=PATH")
     return str(given["name"]), str(given["path"]), given.get("base_model_name")

@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
-from logprobe.backends.step import NO_SECOND_SEGMENT, Bitmask, Floats, Ints, Report, Sampling, Scores
+from logprobe.backends.step import (
+    NO_SECOND_SEGMENT,
+    Bitmask,
+    Floats,
+    Ints,
+    Report,
+    Sampling,
+    Scores,
+)
 from logprobe.errors import RequestError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -45,7 +53,9 @@ class Update:
     offsets: list[int] = field(default_factory=list)  # Of the tokens, in the whole output's text.
     prompt_scores: Scores | None = None
     states: Floats | None = None
-    kept: list[Ints] = field(default_factory=list)  # For each token, the ids that it was drawn from.
+    kept: list[Ints] = field(
+        default_factory=list
+    )  # For each token, the ids that it was drawn from.
     # The output so far as (version, start, end). The prompt's scores are the first version's.
     versions: Sequence[tuple[str, int, int]] = ()
     seed: int | None = None

@@ -157,7 +157,11 @@ class Scheduler:
         """Only if all its known tokens fit: starting and being preempted again is wasted work."""
         table, cached = sequence.table, sequence.cached_tokens
         adapter = sequence.request.adapter
-        table.root = (lane, lane.epoch, adapter and adapter.serial, sequence.request.salt) if lane.program.causal else None
+        table.root = (
+            (lane, lane.epoch, adapter and adapter.serial, sequence.request.salt)
+            if lane.program.causal
+            else None
+        )
         self._match(sequence)
         first = min(other.running[0].order for other in self.busy())
         if sequence.order == first or self.cache.has_room(table, len(sequence.tokens)):
@@ -177,9 +181,14 @@ class Scheduler:
         while not self.cache.has_room(sequence.table, end):
             # A frozen model's sequences would hold their blocks for as long as it stays so.
             holders = [
-                ((lane.frozen, s.order), s) for lane in self.lanes for s in lane.running if s.table.blocks
+                ((lane.frozen, s.order), s)
+                for lane in self.lanes
+                for s in lane.running
+                if s.table.blocks
             ]
-            place, victim = max(holders, key=lambda holder: holder[0], default=((False, ()), sequence))
+            place, victim = max(
+                holders, key=lambda holder: holder[0], default=((False, ()), sequence)
+            )
             if place <= (False, sequence.order):
                 return False
             self._preempt(victim)

@@ -61,7 +61,9 @@ class Sequence:
     def begin_version(self, version: str) -> None:
         """Called before the first step, and whenever the weights or their name change."""
         if not self.generated:  # A prompt's scores all come from one version.
-            self._scored = self.request.first_scored if self.request.prompt_report else self.prompt_length
+            self._scored = (
+                self.request.first_scored if self.request.prompt_report else self.prompt_length
+            )
             self._extracted = 0
         self._versions = [entry for entry in self._versions if entry[1] < self.generated]
         self._versions.append((version, self.generated))
@@ -202,10 +204,16 @@ class Sequence:
             self.fail(nothing if token == NOTHING_ALLOWED else EngineError(None, _NOT_FINITE))
             return
         if (kept := self._kept_buffer) is not None:
-            self._kept.append(kept[1 : kept[0] + 1].copy() if request.sampling.temperature else np.array([token], np.int32))
+            self._kept.append(
+                kept[1 : kept[0] + 1].copy()
+                if request.sampling.temperature
+                else np.array([token], np.int32)
+            )
             self._kept_count += len(self._kept[-1])
             if self._kept_count > request.most_kept:
-                self.fail(RequestError(None, "the kept sets are over the limit (--max-reply-values)"))
+                self.fail(
+                    RequestError(None, "the kept sets are over the limit (--max-reply-values)")
+                )
                 return
         self.tokens.append(token)
         if token in request.stop_ids or (request.constraint and request.constraint.advance(token)):

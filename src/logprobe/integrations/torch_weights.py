@@ -16,7 +16,9 @@ def serialize(model: Any) -> tuple[int, Iterator[Any]]:
     """The size in bytes, and the pieces. LoRA layers are merged, and the model is left as it is."""
     torch: Any = importlib.import_module("torch")
     model = model.get_base_model() if hasattr(model, "peft_config") else model
-    layers = {name: module for name, module in model.named_modules() if hasattr(module, "base_layer")}
+    layers = {
+        name: module for name, module in model.named_modules() if hasattr(module, "base_layer")
+    }
     entries: dict[str, tuple[str, tuple[int, ...], int]] = {}
     makers: list[Callable[[], Any]] = []
     for name, parameter in model.named_parameters():  # A tied weight is listed once.
@@ -33,14 +35,18 @@ def serialize(model: Any) -> tuple[int, Iterator[Any]]:
             tuple(parameter.shape),
             parameter.numel() * dtype.itemsize,
         )
-        makers.append(partial(_merged, _plain_lora(owner, layers[owner])) if merging else parameter.detach)
+        makers.append(
+            partial(_merged, _plain_lora(owner, layers[owner])) if merging else parameter.detach
+        )
 
     def content() -> Iterator[Any]:
         for make in makers:
             yield make().detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
     header = safetensors_header(entries, {})
-    return len(header) + sum(size for *_, size in entries.values()), itertools.chain([header], content())
+    return len(header) + sum(size for *_, size in entries.values()), itertools.chain(
+        [header], content()
+    )
 
 
 def _plain_lora(name: str, layer: Any) -> Any:

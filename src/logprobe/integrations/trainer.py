@@ -42,7 +42,13 @@ class TrainerClient:
     A refusal raises RuntimeError with the server's message.
     """
 
-    def __init__(self, url: str = "http://127.0.0.1:8000", *, model: str | None = None, admin_key: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        model: str | None = None,
+        admin_key: str | None = None,
+    ) -> None:
         self._url, self._model = url.rstrip("/"), model
         self._headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
 
@@ -52,7 +58,9 @@ class TrainerClient:
             with urllib.request.urlopen(request) as reply:
                 return bytes(reply.read())
         except urllib.error.HTTPError as error:
-            raise RuntimeError(f"{path} answered {error.code}: {error.read().decode(errors='replace')}") from None
+            raise RuntimeError(
+                f"{path} answered {error.code}: {error.read().decode(errors='replace')}"
+            ) from None
 
     def _post(self, path: str, **body: Any) -> bytes:
         content = json.dumps({"model": self._model} | body).encode()
@@ -74,8 +82,13 @@ class TrainerClient:
     ) -> list[list[Sample]]:
         """A group of n for each prompt. Every sample has a seed of its own, derived from `seed`."""
         sampling = {
-            **{"max_new_tokens": max_tokens, "n": n, "temperature": temperature, "top_p": top_p},
-            **{"top_k": top_k or -1, "min_p": min_p, "repetition_penalty": repetition_penalty},
+            "max_new_tokens": max_tokens,
+            "n": n,
+            "temperature": temperature,
+            "top_p": top_p,
+            "top_k": top_k or -1,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
             "stop_token_ids": list(stop_token_ids),
         }
         seeds = random.Random(seed)
@@ -89,23 +102,40 @@ class TrainerClient:
         samples = [_sample(reply) for reply in json.loads(replies)]
         return [samples[first : first + n] for first in range(0, len(samples), n)]
 
-    def score(self, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0, top_k: int = 0) -> list[Scored]:
+    def score(
+        self, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0, top_k: int = 0
+    ) -> list[Scored]:
         ids = [list(map(int, sequence)) for sequence in sequences]
         mode = "tempered_logprobs"
-        stream = io.BytesIO(self._post("/v1/logprobs", input_ids=ids, top_k=top_k, temperature=temperature, logprobs_mode=mode))
+        stream = io.BytesIO(
+            self._post(
+                "/v1/logprobs",
+                input_ids=ids,
+                top_k=top_k,
+                temperature=temperature,
+                logprobs_mode=mode,
+            )
+        )
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        versions, content = json.loads(header.pop("__metadata__")["weight_versions"]), bytearray(stream.read())
+        versions, content = (
+            json.loads(header.pop("__metadata__")["weight_versions"]),
+            bytearray(stream.read()),
+        )
 
         def array(name: str, dtype: type) -> Any:
             begin, end = header[name]["data_offsets"]
-            return np.frombuffer(memoryview(content)[begin:end], dtype).reshape(header[name]["shape"])
+            return np.frombuffer(memoryview(content)[begin:end], dtype).reshape(
+                header[name]["shape"]
+            )
 
         cuts = array("offsets", np.int32)[1:-1]
         kinds = {"logprobs": np.float32, "top_ids": np.int32, "top_logprobs": np.float32}
         columns = [np.split(array(name, dtype), cuts) for name, dtype in kinds.items()]
         return list(map(Scored, *columns, versions))
 
-    def reward(self, conversations: Sequence[Sequence[dict[str, Any]]], *, model: str | None = None) -> NDArray[np.float32]:
+    def reward(
+        self, conversations: Sequence[Sequence[dict[str, Any]]], *, model: str | None = None
+    ) -> NDArray[np.float32]:
         """A reward model's raw output for each conversation: its last number, if it has several."""
         reply = json.loads(self._post("/v1/reward", model=model, messages=conversations))
         return np.array([item["score"][-1] for item in reply["data"]], np.float32)
@@ -119,15 +149,21 @@ class TrainerClient:
         return str(json.loads(reply)["weight_version"])
 
     def trl_rollout_func(self) -> Callable[[list[Any], Any], dict[str, Any]]:
-        """A `rollout_func` for one of TRL's GRPO trainers. It keeps the server's weights current."""
+        """A `rollout_func` for one TRL GRPO trainer. It keeps the server's weights current."""
         pushed_step, calls = None, 0
 
         def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
             nonlocal pushed_step, calls
-            accelerator, settings, step = trainer.accelerator, trainer.args, trainer.state.global_step
+            accelerator, settings, step = (
+                trainer.accelerator,
+                trainer.args,
+                trainer.state.global_step,
+            )
             if step != pushed_step:  # TRL syncs nothing on this path.
                 if accelerator.is_main_process:
-                    self.push_weights(accelerator.unwrap_model(trainer.model), version=f"step-{step}")
+                    self.push_weights(
+                        accelerator.unwrap_model(trainer.model), version=f"step-{step}"
+                    )
                 accelerator.wait_for_everyone()
                 pushed_step, calls = step, 0
             calls += 1
@@ -158,7 +194,11 @@ class TrainerClient:
 def _prompt_ids(tokenizer: Any, prompt: Any, variables: dict[str, Any]) -> list[int]:
     if isinstance(prompt, str):
         return list(tokenizer(prompt)["input_ids"])
-    return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False, **variables))
+    return list(
+        tokenizer.apply_chat_template(
+            prompt, add_generation_prompt=True, return_dict=False, **variables
+        )
+    )
 
 
 def _sample(reply: dict[str, Any]) -> Sample:

@@ -38,16 +38,22 @@ def read_adapter(folder: Path, program: Program) -> dict[int, Pair]:
     refused = [key for key in _NOT_IMPLEMENTED if config.get(key)]
     refused += [key for key, values in _IMPLEMENTED.items() if config.get(key) not in values]
     if refused:
-        raise ModelError(f"{ADAPTER_CONFIG}: {refused[0]} = {config.get(refused[0])!r} is not implemented")
+        raise ModelError(
+            f"{ADAPTER_CONFIG}: {refused[0]} = {config.get(refused[0])!r} is not implemented"
+        )
     try:
         modules = _modules(read_tensors(file), config)
     except (OSError, TensorFileError, TypeError, AttributeError, re.error) as error:
         raise ModelError(f"the adapter in {folder} cannot be read: {error}") from error
 
-    slots = {op.matrix: program.matrices[op.matrix] for op in program.body if isinstance(op, Linear)}
+    slots = {
+        op.matrix: program.matrices[op.matrix] for op in program.body if isinstance(op, Linear)
+    }
     known = {bare_name(source.name) for slot in slots.values() for source in slot.sources}
     if foreign := sorted(modules.keys() - known):
-        raise ModelError(f"the adapter changes {foreign[0]}, which is no linear layer of the backbone")
+        raise ModelError(
+            f"the adapter changes {foreign[0]}, which is no linear layer of the backbone"
+        )
     return {number: pair for number, slot in slots.items() if (pair := _fused(slot, modules))}
 
 
@@ -68,7 +74,9 @@ def _modules(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[s
         patterns = (config.get("alpha_pattern") or {}).items()
         own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", name))
         rank = len(half["A"])
-        scale = next(own, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        scale = next(own, config.get("lora_alpha", 8)) / (
+            math.sqrt(rank) if config.get("use_rslora") else rank
+        )
         modules[bare_name(f"{name}.weight")] = half["A"], half["B"] * np.float32(scale)
     if not modules:
         raise ModelError("the adapter has no tensors")
@@ -90,6 +98,8 @@ def _fused(slot: MatrixSlot, modules: Mapping[str, Pair]) -> Pair | None:
             if (len(second), first.shape[1]) != source.shape[:: -1 if source.transposed else 1]:
                 raise ModelError(f"the adapter's matrices for {source.name} do not have its shape")
             columns = slice(starts[name], starts[name] + len(first))
-            up[row : row + source.count, columns] = second[source.start : source.start + source.count]
+            up[row : row + source.count, columns] = second[
+                source.start : source.start + source.count
+            ]
         row += source.count
     return np.concatenate([modules[name][0] for name in starts]), up

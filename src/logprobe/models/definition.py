@@ -45,7 +45,12 @@ def define(folder: Path, wanted_context: int | None = None) -> Definition:
         raise ModelError(f"{folder / 'config.json'} holds an unusable value: {error!r}") from error
 
 
-def _define(folder: Path, values: dict[str, Any], wanted_context: int | None, tensors: Mapping[str, Tensor] | None = None) -> Definition:
+def _define(
+    folder: Path,
+    values: dict[str, Any],
+    wanted_context: int | None,
+    tensors: Mapping[str, Tensor] | None = None,
+) -> Definition:
     model_type, architectures = values.get("model_type"), values.get("architectures")
     architecture = architectures[0] if architectures else "ForCausalLM"
     if model_type not in FAMILIES:

@@ -15,8 +15,11 @@ def check_admin(call: Call) -> None:
             raise ForbiddenError(None, "this route changes the server, and needs its --admin-key")
     elif not settings.open_admin:
         raise ForbiddenError(
-            None, "this route changes the server, which needs --admin-key or --open-admin beyond loopback"
+            None,
+            "beyond loopback, a route that changes the server needs --admin-key or --open-admin",
         )
-    elif (origin := call.headers.get("origin")) and urlsplit(origin).netloc != call.headers.get("host"):
+    elif (origin := call.headers.get("origin")) and urlsplit(origin).netloc != call.headers.get(
+        "host"
+    ):
         # Any web page that the operator opens can send a request to loopback.
         raise ForbiddenError(None, "a page from another origin cannot change the server")

@@ -38,7 +38,9 @@ class BulkBody(Body):
 def logprobs(call: Call, body: BulkBody) -> Pending:
     """A safetensors file with a row for each token but the first of each sequence."""
     shared = body.pick("logprobs_mode", "temperature", "priority", "cache_salt")
-    options = Options(max_tokens=0, prompt_logprobs=body.top_k, entropy=body.return_entropy, **shared)
+    options = Options(
+        max_tokens=0, prompt_logprobs=body.top_k, entropy=body.return_entropy, **shared
+    )
 
     def reply(updates: list[Update]) -> Response:
         refuse_aborted(updates)
@@ -52,7 +54,9 @@ def logprobs(call: Call, body: BulkBody) -> Pending:
             **({"entropy": ("F32", scores.entropy)} if body.return_entropy else {}),
         }
         versions = json.dumps([update.weight_version for update in updates])
-        entries = {name: (dtype, array.shape, array.nbytes) for name, (dtype, array) in arrays.items()}
+        entries = {
+            name: (dtype, array.shape, array.nbytes) for name, (dtype, array) in arrays.items()
+        }
         header = safetensors_header(entries, {"weight_versions": versions})
         content = b"".join([header, *(array.tobytes() for _, array in arrays.values())])
         return Response(content, media_type="application/octet-stream")

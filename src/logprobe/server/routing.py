@@ -37,7 +37,9 @@ class Route:
 
     async def serve(self, request: Request) -> Response:
         state = request.app.state
-        call = Call(state.service, state.control, state.settings, request.headers, request.query_params)
+        call = Call(
+            state.service, state.control, state.settings, request.headers, request.query_params
+        )
         if self.methods == ["GET"]:  # These only read, and must answer while all threads are busy.
             return self._answer(call, b"")
         try:
@@ -47,7 +49,9 @@ class Route:
                 return json_response(await _upload(self.handler, call, request))
             content = await _read(request, state.service.settings.limits.max_body_bytes)
         except ClientDisconnect:
-            return self.dialect.refuse(RequestError(None, "the client left before sending the whole body"))
+            return self.dialect.refuse(
+                RequestError(None, "the client left before sending the whole body")
+            )
         except Exception as error:
             return self.dialect.refuse(error)
         return await asyncio.to_thread(self._answer, call, content)
@@ -112,7 +116,9 @@ class Router:
     def upload(self, *paths: str) -> Callable[[Handler], Handler]:
         return self.post(*paths, upload=True)
 
-    def post(self, *paths: str, methods: Sequence[str] = ("POST",), **details: Any) -> Callable[[Handler], Handler]:
+    def post(
+        self, *paths: str, methods: Sequence[str] = ("POST",), **details: Any
+    ) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
             details.setdefault("admin", self.admin and methods != ["GET"])
             self.routes.append(Route(paths, methods, self.group, self.dialect, handler, **details))

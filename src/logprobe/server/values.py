@@ -26,7 +26,9 @@ def refuse_aborted(updates: Sequence[Update]) -> None:
 
 def provenance(update: Update) -> Json:
     """What it takes to get a choice again: its seed, and the weights behind each of its tokens."""
-    spans = [{"version": version, "start": start, "end": end} for version, start, end in update.versions]
+    spans = [
+        {"version": version, "start": start, "end": end} for version, start, end in update.versions
+    ]
     return {"seed": update.seed, "weight_version": update.weight_version, "weight_versions": spans}
 
 

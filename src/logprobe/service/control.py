@@ -18,7 +18,9 @@ PauseMode = Literal["abort", "wait", "keep"]
 class Control:
     def __init__(self, service: Service) -> None:
         self._service, self._engine = service, service.engine
-        self._updaters = {m.lane: Updater(m, service.backend, service.engine) for m in service.models}
+        self._updaters = {
+            m.lane: Updater(m, service.backend, service.engine) for m in service.models
+        }
         self._groups: dict[str, Group] = {}
         self._lock = threading.Lock()
 
@@ -64,8 +66,12 @@ class Control:
     def load_adapter(self, model: ServedModel, name: str, source: str, replacing: bool) -> None:
         service = self._service
         with self._lock:
-            if any(name in each.names for each in service.models) or (name in service.adapters and not replacing):
-                raise RequestError("lora_name", f"{name} is taken; load_inplace replaces an adapter")
+            if any(name in each.names for each in service.models) or (
+                name in service.adapters and not replacing
+            ):
+                raise RequestError(
+                    "lora_name", f"{name} is taken; load_inplace replaces an adapter"
+                )
             with refusing():
                 adapted = model.with_adapter(name, source, service.backend)
             service.adapters = service.adapters | {name: adapted}
@@ -78,7 +84,9 @@ class Control:
                 raise NotFoundError("lora_name", f"no adapter is named {name}")
             service.adapters = {key: each for key, each in service.adapters.items() if key != name}
 
-    def join_group(self, name: str, address: str, port: int, rank: int, size: int, backend: str) -> None:
+    def join_group(
+        self, name: str, address: str, port: int, rank: int, size: int, backend: str
+    ) -> None:
         if name in self._groups:
             self.leave_group(name)
         self._groups[name] = Group(name, address, port, rank, size, backend)
@@ -87,7 +95,9 @@ class Control:
         self._group(name).leave()
         del self._groups[name]
 
-    def receive(self, model: ServedModel, group: str, announced: Mapping[str, Tensor], version: str | None) -> None:
+    def receive(
+        self, model: ServedModel, group: str, announced: Mapping[str, Tensor], version: str | None
+    ) -> None:
         arriving = self._group(group).receive(announced.values())
         try:
             self.updater(model).write_part(announced, arriving, version)

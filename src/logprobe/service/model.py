@@ -3,16 +3,16 @@
 import copy
 import itertools
 import logging
-from dataclasses import replace
-from logprobe.engine.request import Adapter
-from logprobe.models.adapters import read_adapter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from logprobe.backends.program import Dtype
 from logprobe.backends.protocol import Backend
+from logprobe.engine.request import Adapter
 from logprobe.errors import ModelError
+from logprobe.models.adapters import read_adapter
 from logprobe.models.definition import define
 from logprobe.models.files.checkpoint import load_weights
 from logprobe.models.files.hub import ADAPTER_CONFIG, TOKENIZER_FILES, locate, read_json
@@ -82,7 +82,9 @@ class ServedModel:
         return view
 
     def _read_adapter(self, folder: Path, backend: Backend) -> Adapter:
-        return Adapter(next(_LOADS), backend.adapter(read_adapter(folder, self.program), self.dtype))
+        return Adapter(
+            next(_LOADS), backend.adapter(read_adapter(folder, self.program), self.dtype)
+        )
 
     def _load_text(self, folder: Path) -> None:
         if self.settings.tokenizer:

@@ -126,7 +126,13 @@ class Recipe:
         top = size if top == -1 else top
         if (limit := self._settings.limits.max_logprobs) is not None:
             at_most(field, top, limit, "max-logprobs")
-        return replace(self.kind_of_value(of_prompt), top=top, token_ids=ids, ranks=options.ranks, entropy=options.entropy)
+        return replace(
+            self.kind_of_value(of_prompt),
+            top=top,
+            token_ids=ids,
+            ranks=options.ranks,
+            entropy=options.entropy,
+        )
 
     def kind_of_value(self, of_prompt: bool = False) -> Report:
         options = self.options
@@ -223,7 +229,8 @@ class Recipe:
             priority=options.priority,
             salt=options.cache_salt,
             adapter=self.model.adapter,
-            most_kept=options.kept_sets and max(1, self._settings.limits.max_reply_values // self.width),
+            most_kept=options.kept_sets
+            and max(1, self._settings.limits.max_reply_values // self.width),
             embeddings=prompt.embeddings,
             prompt_report=self.prompt_report,
             first_scored=options.first_scored,

@@ -123,7 +123,9 @@ class BeamSearch:
             self._finish("error", error)
         elif self._job.aborted(self._number):
             self._finish("abort")
-        elif len({self._version or update.weight_version, *(r.weight_version for r in results)}) > 1:
+        elif (
+            len({self._version or update.weight_version, *(r.weight_version for r in results)}) > 1
+        ):
             # Sums from two sets of weights cannot be compared, so the search begins again.
             self._live, self._ended, self._version = [_Beam()], [], None
             self._job.launch({self._number: self._round()})

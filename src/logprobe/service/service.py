@@ -108,7 +108,9 @@ class Service:
 
     def model(self, name: str | None, *tasks: Task) -> ServedModel:
         """The model of that name, or else the first that can do one of the tasks, in order."""
-        candidates = [model for model in (*self.models, *self.adapters.values()) if name in model.names]
+        candidates = [
+            model for model in (*self.models, *self.adapters.values()) if name in model.names
+        ]
         if not candidates and name not in (None, "", "default"):
             served = ", ".join([*(model.name for model in self.models), *self.adapters])
             raise NotFoundError(
@@ -121,9 +123,13 @@ class Service:
         raise RequestError("model", f"{candidates[0].name} {_KINDS[candidates[0].head.task]}")
 
     def generate(
-        self, model: ServedModel | Sequence[ServedModel], items: Sequence[tuple[Prompt, Options]], names: Sequence[str] = (), exclusive: bool = True
+        self,
+        model: ServedModel | Sequence[ServedModel],
+        items: Sequence[tuple[Prompt, Options]],
+        names: Sequence[str] = (),
+        exclusive: bool = True,
     ) -> Job:
-        """Choices are numbered by prompt, then by sample. 
+        """Choices are numbered by prompt, then by sample.
 
         `model` may be a view for each prompt, to mix the adapters of one model.
         `names` let `abort` find each prompt. If `exclusive`, a name in use is refused.
@@ -195,7 +201,12 @@ class Service:
             )
 
     def _start(
-        self, job: Job, model: ServedModel, groups: dict[int, Sequence[Request]], names: Sequence[str], exclusive: bool = True
+        self,
+        job: Job,
+        model: ServedModel,
+        groups: dict[int, Sequence[Request]],
+        names: Sequence[str],
+        exclusive: bool = True,
     ) -> Job:
         with self._lock:
             if exclusive and (len(set(names)) < len(names) or not self._names.isdisjoint(names)):
@@ -213,7 +224,9 @@ class Service:
         with self._lock:
             self._names.difference_update(self._jobs.pop(job, (0, ()))[1])
 
-    def abort(self, matches: Callable[[str], bool] | None = None, model: ServedModel | None = None) -> int:
+    def abort(
+        self, matches: Callable[[str], bool] | None = None, model: ServedModel | None = None
+    ) -> int:
         """Ends the prompts whose names match, or a model's, or all. Returns the jobs touched."""
         with self._lock:
             jobs = list(self._jobs.items())

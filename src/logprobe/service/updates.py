@@ -62,7 +62,9 @@ class Updater:
 
     def _stage(self, found: Definition) -> Staging:
         if found.program.arithmetic() != self._model.program.arithmetic():
-            raise RequestError(None, f"the weights are for another configuration than that of {self._model.name}")
+            raise RequestError(
+                None, f"the weights are for another configuration than that of {self._model.name}"
+            )
         return Staging(self._model, self._backend, found.program)
 
     def commit(self, staging: Staging, version: str | None) -> str:
@@ -91,7 +93,9 @@ class Updater:
                 raise RequestError(None, "no update was begun, or a part of it failed")
             return self.commit(staging, self._session_version)
 
-    def write_part(self, announced: Mapping[str, Tensor], arriving: Iterable[Tensor], version: str | None) -> None:
+    def write_part(
+        self, announced: Mapping[str, Tensor], arriving: Iterable[Tensor], version: str | None
+    ) -> None:
         """Replaces some tensors. They are checked as announced before the first is asked for."""
         with self._lock:
             staging, self._session = self._session, None
@@ -114,7 +118,9 @@ class Updater:
     def _own_names(self, announced: Mapping[str, Tensor]) -> list[str]:
         program = self._model.program
         # Trainers send a tied head beside its embeddings.
-        own = {"lm_head.weight": "lm_head.weight"} | {bare_name(s.name): s.name for s in sources_of(program)}
+        own = {"lm_head.weight": "lm_head.weight"} | {
+            bare_name(s.name): s.name for s in sources_of(program)
+        }
         if unknown := [name for name in announced if bare_name(name) not in own]:
             raise RequestError("names", f"{self._model.name} has no tensor {unknown[0]}")
         names = [own[bare_name(name)] for name in announced]

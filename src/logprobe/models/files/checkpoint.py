@@ -2,18 +2,16 @@
 
 import io
 import re
-from collections.abc import Sequence
-from itertools import accumulate
-from logprobe.backends.step import Floats
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from logprobe.backends.program import Program, Source
 from logprobe.backends.protocol import Weights
+from logprobe.backends.step import Floats
 from logprobe.errors import ModelError
 from logprobe.models.files.archives import read_archive
 from logprobe.models.files.hub import WEIGHT_FILES, weight_files
@@ -74,9 +72,13 @@ def check_tensors(program: Program, tensors: Mapping[str, Tensor], whole: bool =
 
 
 def load_weights(
-    program: Program, tensors: Mapping[str, Tensor], weights: Weights, threads: int, finite: bool = False
+    program: Program,
+    tensors: Mapping[str, Tensor],
+    weights: Weights,
+    threads: int,
+    finite: bool = False,
 ) -> None:
-    """Writes tensors that have passed `check_tensors`. With `finite`, NaN and infinity are refused."""
+    """Writes tensors that have passed `check_tensors`. `finite` refuses NaN and infinity."""
 
     def read(source: Source, first: int, count: int) -> Floats:
         tensor, start = tensors[source.name], source.start + first
@@ -94,14 +96,18 @@ def load_weights(
 
     for slot, vector in enumerate(program.vectors):
         for row, source in given(vector.sources):
-            weights.write_vector(slot, row, read(source, 0, source.count).ravel() + np.float32(vector.offset))
+            weights.write_vector(
+                slot, row, read(source, 0, source.count).ravel() + np.float32(vector.offset)
+            )
 
     pieces = []
     for slot, matrix in enumerate(program.matrices):
         for row, source in given(matrix.sources):
             # Rows that do not lie one after another have to be read all at once.
             scattered = tensors[source.name].strides or source.transposed
-            step = source.count if scattered else max(64, _PIECE_ELEMENTS // matrix.columns // 64 * 64)
+            step = (
+                source.count if scattered else max(64, _PIECE_ELEMENTS // matrix.columns // 64 * 64)
+            )
             for first in range(0, source.count, step):
                 pieces.append((slot, row, source, first, min(step, source.count - first)))
 

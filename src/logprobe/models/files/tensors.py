@@ -93,11 +93,11 @@ def parse_header(text: bytes, file: Path | bytes) -> tuple[dict[str, Tensor], in
         header = json.loads(text)
         header.pop("__metadata__", None)
         entries = [
-            (name, str(entry["dtype"]), sizes(entry["shape"]), *sizes(entry["data_offsets"]))
+            (name, str(entry["dtype"]), sizes(entry["shape"]), sizes(entry["data_offsets"]))
             for name, entry in header.items()
         ]
         tensors, start, size = {}, 8 + len(text), 0
-        for name, dtype, shape, begin, end in entries:
+        for name, dtype, shape, (begin, end) in entries:
             if dtype in FLOATS and end - begin != math.prod(shape) * FLOATS[dtype].itemsize:
                 raise ValueError(f"the bytes of {name} do not match its shape")
             tensors[name], size = Tensor(file, start + begin, dtype, shape), max(size, end)
@@ -106,7 +106,9 @@ def parse_header(text: bytes, file: Path | bytes) -> tuple[dict[str, Tensor], in
     return tensors, start + size
 
 
-def safetensors_header(entries: Mapping[str, tuple[str, tuple[int, ...], int]], metadata: Mapping[str, str]) -> bytes:
+def safetensors_header(
+    entries: Mapping[str, tuple[str, tuple[int, ...], int]], metadata: Mapping[str, str]
+) -> bytes:
     """What precedes tensors, each given as (dtype, shape, bytes), that follow in that order."""
     header: dict[str, Any] = {"__metadata__": metadata}
     offset = 0

@@ -23,7 +23,9 @@ class PauseQuery(ControlBody):
 def pause(call: Call) -> Json:
     """Make new requests wait. ?mode= says what becomes of the others: abort, wait or keep."""
     query = PauseQuery.parse(dict(call.query))
-    call.control.pause(query.target(call), "wait" if query.wait_for_inflight_requests else query.mode)
+    call.control.pause(
+        query.target(call), "wait" if query.wait_for_inflight_requests else query.mode
+    )
     return {"status": "paused"}
 
 

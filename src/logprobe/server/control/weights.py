@@ -37,7 +37,9 @@ class DiskBody(UpdateFields):
     model_path: str
 
 
-@router.post("/update_weights_from_disk", body=DiskBody, example={"model_path": "checkpoints/step-100"})
+@router.post(
+    "/update_weights_from_disk", body=DiskBody, example={"model_path": "checkpoints/step-100"}
+)
 def from_disk(call: Call, body: DiskBody) -> Json:
     """Replace all weights with those of a folder on the server's machine."""
     version = call.control.updater(body.target(call)).from_disk(body.model_path, body.version(call))
@@ -76,7 +78,9 @@ async def from_safetensors(call: Call, chunks: AsyncIterator[bytes]) -> Json:
     if opening[8:] != b"{" or length > LARGEST_HEADER:
         raise RequestError(None, f"the body is not in the safetensors format. {_WAYS}")
     with refusing():
-        announced, end = await asyncio.to_thread(parse_header, opening[8:] + await reader.read(length - 1), b"")
+        announced, end = await asyncio.to_thread(
+            parse_header, opening[8:] + await reader.read(length - 1), b""
+        )
     staging = await asyncio.to_thread(updater.stage_whole, announced)
 
     # One tensor is packed while the next arrives, and no more than those two are held.
@@ -123,7 +127,13 @@ class GroupBody(GroupName):
 @router.post(
     "/init_weights_update_group",
     body=GroupBody,
-    example={"master_address": "127.0.0.1", "master_port": 29500, "rank_offset": 1, "world_size": 2, "backend": "gloo"},
+    example={
+        "master_address": "127.0.0.1",
+        "master_port": 29500,
+        "rank_offset": 1,
+        "world_size": 2,
+        "backend": "gloo",
+    },
 )
 def join_group(call: Call, body: GroupBody) -> Json:
     """Join a trainer's torch.distributed group."""
@@ -178,7 +188,9 @@ def begin(call: Call, body: ControlBody) -> Json:
 @router.post("/end_weight_update", body=ControlBody, example={})
 def end(call: Call, body: ControlBody) -> Json:
     """Apply the broadcasts since /begin_weight_update together."""
-    return success("The weights are updated.", weight_version=call.control.updater(body.target(call)).end())
+    return success(
+        "The weights are updated.", weight_version=call.control.updater(body.target(call)).end()
+    )
 
 
 class VersionBody(ControlBody):

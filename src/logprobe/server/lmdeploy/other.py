@@ -81,7 +81,9 @@ class AbortSessionBody(Body):
     abort_all: bool = False
 
 
-@router.post("/lmdeploy/abort_request", admin=True, body=AbortSessionBody, example={"abort_all": True})
+@router.post(
+    "/lmdeploy/abort_request", admin=True, body=AbortSessionBody, example={"abort_all": True}
+)
 def abort_request(call: Call, body: AbortSessionBody) -> Response:
     """End the request of a session, or all."""
     if body.abort_all:

@@ -69,13 +69,20 @@ class Envelope(ABC):
         self._version = update.weight_version
         choice = self.choice(update, first) | provenance(update)
         if self.options.entropy:
-            for key, scores in (("entropy", update.scores), ("prompt_entropy", update.prompt_scores)):
+            for key, scores in (
+                ("entropy", update.scores),
+                ("prompt_entropy", update.prompt_scores),
+            ):
                 choice[key] = None if scores is None else scores.entropy.tolist()
         return choice
 
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         head = {self.id_key: self.id, "object": kind, "created": self._created}
-        return head | {"model": self.model.name, "choices": choices, "weight_version": self._version}
+        return head | {
+            "model": self.model.name,
+            "choices": choices,
+            "weight_version": self._version,
+        }
 
     def _reply(self, updates: list[Update]) -> Json:
         reply = self._frame(self.kind, [self._choice(update, True) for update in updates])
@@ -103,7 +110,9 @@ class Envelope(ABC):
     def _closing(self) -> Iterator[Json]:
         if self._searching:
             updates = sorted(self._held, key=lambda update: update.index)
-            deltas = [d for update in updates for d in self.deltas(self._choice(update, True), True)]
+            deltas = [
+                d for update in updates for d in self.deltas(self._choice(update, True), True)
+            ]
             usage = {"usage": self._usage.total(updates)}
             yield self._frame(self.chunk_kind, deltas) | usage | self._given_extras(updates[0])
         if self._usage_options.include_usage:

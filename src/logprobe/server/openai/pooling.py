@@ -60,7 +60,12 @@ class PoolingFields(CallFields):
                 "created": int(time.time()),
                 "model": model.name,
             }
-            return head | input_versions(updates) | content(states(updates)) | {"usage": Usage(prompts).total(updates)}
+            return (
+                head
+                | input_versions(updates)
+                | content(states(updates))
+                | {"usage": Usage(prompts).total(updates)}
+            )
 
         return Pending(job, reply, headers=headers)
 

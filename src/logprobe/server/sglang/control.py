@@ -53,7 +53,11 @@ def server_info(call: Call) -> Json:
         "dp_size": 1,
         "enable_memory_saver": False,
         "vllm_config": {
-            "model_config": {"dtype": model.dtype, "max_model_len": model.context, "logprobs_mode": settings.logprobs_mode or "raw_logprobs"},
+            "model_config": {
+                "dtype": model.dtype,
+                "max_model_len": model.context,
+                "logprobs_mode": settings.logprobs_mode or "raw_logprobs",
+            },
             "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1},
             "weight_transfer_config": None,
         },
