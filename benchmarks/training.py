@@ -1,6 +1,6 @@
 """What weight updates and adapters cost.
 
-    python benchmarks/training.py [updates] [adapters]
+python benchmarks/training.py [updates] [adapters]
 """
 
 import random
@@ -42,7 +42,9 @@ def updates() -> None:
         for count in range(1, 201):
             list(ways.values())[count % 2]()
             if count in (20, 100, 200):
-                print(f"{count} updates under load: {server.memory('VmRSS') / 1e6:.0f} MB", flush=True)
+                print(
+                    f"{count} updates under load: {server.memory('VmRSS') / 1e6:.0f} MB", flush=True
+                )
         done.set()
 
 
@@ -50,14 +52,25 @@ def adapters() -> None:
     def rollout(names: list[str | None], run: int) -> None:
         prompts = [random.choices(range(1000, 40000), k=60) for _ in names]
         sampling = {"n": 8, "max_new_tokens": 128, "ignore_eos": True}
-        server.post("/generate", input_ids=prompts, lora_path=names, sampling_params=sampling, return_logprob=True)
+        server.post(
+            "/generate",
+            input_ids=prompts,
+            lora_path=names,
+            sampling_params=sampling,
+            return_logprob=True,
+        )
 
     config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     with tempfile.TemporaryDirectory() as folder:
-        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), config).save_pretrained(folder)
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), config).save_pretrained(
+            folder
+        )
         names = [f"adapter-{number}" for number in range(8)]
         with launch(MODEL, *(f"--lora-modules={name}={folder}" for name in names)) as server:
-            print("8 adapters against none:", in_turns(partial(rollout, names), partial(rollout, [None] * 8), 3))
+            print(
+                "8 adapters against none:",
+                in_turns(partial(rollout, names), partial(rollout, [None] * 8), 3),
+            )
 
 
 if __name__ == "__main__":

@@ -25,14 +25,22 @@ def reward(text: str, total: int) -> float:
     return float(number is not None and int(number[1]) == total)
 
 
-def token_logprobs(model: torch.nn.Module, prompts: list[list[int]], samples: list[Sample]) -> list[torch.Tensor]:
+def token_logprobs(
+    model: torch.nn.Module, prompts: list[list[int]], samples: list[Sample]
+) -> list[torch.Tensor]:
     """The trainer's logprob of each sampled token."""
-    rows = [torch.tensor(prompt + sample.token_ids) for prompt, sample in zip(prompts, samples, strict=True)]
+    rows = [
+        torch.tensor(prompt + sample.token_ids)
+        for prompt, sample in zip(prompts, samples, strict=True)
+    ]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)  # Padding on the right is unseen.
     first = min(map(len, prompts))
     logits = model(ids[:, :-1], logits_to_keep=ids.shape[1] - first, use_cache=False).logits
     chosen = logits.log_softmax(-1).gather(-1, ids[:, first:, None])[..., 0]
-    return [own[len(prompt) - first : len(row) - first] for own, prompt, row in zip(chosen, prompts, rows, strict=True)]
+    return [
+        own[len(prompt) - first : len(row) - first]
+        for own, prompt, row in zip(chosen, prompts, rows, strict=True)
+    ]
 
 
 def main() -> None:
@@ -53,13 +61,21 @@ def main() -> None:
         prompts = [tokenizer.encode(f"{a} plus {b} is") for a, b in terms]
         groups = client.sample(prompts, n=GROUP, max_tokens=NEW_TOKENS, seed=step)
         rewards = torch.tensor(
-            [[reward(sample.text, sum(pair)) for sample in group] for pair, group in zip(terms, groups, strict=True)]
+            [
+                [reward(sample.text, sum(pair)) for sample in group]
+                for pair, group in zip(terms, groups, strict=True)
+            ]
         )
-        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (
+            rewards.std(1, keepdim=True) + 1e-4
+        )
 
         samples = [sample for group in groups for sample in group]
         ours = token_logprobs(model, [prompt for prompt in prompts for _ in range(GROUP)], samples)
-        gaps = [own - torch.from_numpy(sample.logprobs) for own, sample in zip(ours, samples, strict=True)]
+        gaps = [
+            own - torch.from_numpy(sample.logprobs)
+            for own, sample in zip(ours, samples, strict=True)
+        ]
         # One update for each batch keeps every ratio at 1, so there is nothing to clip.
         ratios = torch.stack([gap.exp().mean() for gap in gaps])
         (-(ratios * advantages.flatten()).mean()).backward()
@@ -67,7 +83,11 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-        line = {"version": version, "reward": rewards.mean().item(), "gap": torch.cat(gaps).abs().mean().item()}
+        line = {
+            "version": version,
+            "reward": rewards.mean().item(),
+            "gap": torch.cat(gaps).abs().mean().item(),
+        }
         print(json.dumps(line), flush=True)
 
 

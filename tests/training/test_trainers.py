@@ -13,7 +13,9 @@ from logprobe import TrainerClient
 
 def test_the_grpo_example(server, folder):
     example = Path(__file__).parents[2] / "examples" / "grpo.py"
-    printed = subprocess.check_output([sys.executable, example, "--model", folder, "--url", server.url, "--steps", "2"])
+    printed = subprocess.check_output(
+        [sys.executable, example, "--model", folder, "--url", server.url, "--steps", "2"]
+    )
     lines = [json.loads(line) for line in printed.splitlines()]
     assert [line["version"] for line in lines] == ["step-0", "step-1"]
     assert all(line["gap"] < 1e-4 for line in lines)
@@ -29,11 +31,24 @@ def test_trl(server, folder, tmp_path, lora):
         return [float(sum(ids)) for ids in completion_ids]
 
     prompt = [{"role": "user", "content": "Name a river."}] if lora else "Name a river."
-    sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 8, "max_steps": 2}
+    sizes = {
+        "num_generations": 4,
+        "per_device_train_batch_size": 4,
+        "max_completion_length": 8,
+        "max_steps": 2,
+    }
     GRPOTrainer(
         str(folder),
         reward,
-        GRPOConfig(tmp_path, learning_rate=0.01, use_cpu=True, bf16=False, report_to=[], save_strategy="no", **sizes),
+        GRPOConfig(
+            tmp_path,
+            learning_rate=0.01,
+            use_cpu=True,
+            bf16=False,
+            report_to=[],
+            save_strategy="no",
+            **sizes,
+        ),
         Dataset.from_list([{"prompt": prompt}] * 4),
         peft_config=peft.LoraConfig(target_modules="all-linear") if lora else None,
         rollout_func=client.trl_rollout_func(),
