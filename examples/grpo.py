@@ -1,4 +1,4 @@
-"""GRPO on single-digit sums, with a logprobe server as the sampler.
+"""GRPO on naming the next number, with a logprobe server as the sampler.
 
     logprobe serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32
     python examples/grpo.py
@@ -20,9 +20,9 @@ from logprobe import Sample, TrainerClient
 PROMPTS, GROUP, NEW_TOKENS = 8, 8, 4
 
 
-def reward(text: str, total: int) -> float:
+def reward(text: str, answer: int) -> float:
     number = re.match(r"\s*(\d+)", text)
-    return float(number is not None and int(number[1]) == total)
+    return float(number is not None and int(number[1]) == answer)
 
 
 def token_logprobs(
@@ -44,10 +44,10 @@ def token_logprobs(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train a model to add, by GRPO.")
+    parser = argparse.ArgumentParser(description="Train a model to count on, by GRPO.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
@@ -57,13 +57,13 @@ def main() -> None:
 
     for step in range(arguments.steps):
         version = client.push_weights(model, version=f"step-{step}")
-        terms = [(chance.randint(1, 9), chance.randint(1, 9)) for _ in range(PROMPTS)]
-        prompts = [tokenizer.encode(f"{a} plus {b} is") for a, b in terms]
+        numbers = [chance.randint(10, 98) for _ in range(PROMPTS)]
+        prompts = [tokenizer.encode(f"The number after {number} is") for number in numbers]
         groups = client.sample(prompts, n=GROUP, max_tokens=NEW_TOKENS, seed=step)
         rewards = torch.tensor(
             [
-                [reward(sample.text, sum(pair)) for sample in group]
-                for pair, group in zip(terms, groups, strict=True)
+                [reward(sample.text, number + 1) for sample in group]
+                for number, group in zip(numbers, groups, strict=True)
             ]
         )
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (
