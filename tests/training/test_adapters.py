@@ -109,7 +109,9 @@ def test_adapters_mix_in_a_batch_and_never_share_the_cache(folder, reference, ad
             )
             == cold
         )
+        version = client.complete("a", model="a")["weight_version"]
         load(client, "a", second, load_inplace=True)
+        assert client.complete("a", model="a")["weight_version"] != version
         assert outcome(client.post("/generate", input_ids=IDS, model="a", **body)) == cold[1]
 
 
@@ -131,6 +133,8 @@ def test_loading_listing_and_unloading(server, folder, reference, adapt):
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(folder))
     with serving(adapter) as client:
         assert values(client) == expected
+        with pytest.raises(RuntimeError, match="adapter built in"):
+            TrainerClient(client.url).push_weights(reference)
 
 
 @pytest.mark.parametrize(
@@ -157,3 +161,16 @@ def test_an_adapter_of_another_model_is_refused(client, adapt, tmp_path):
         "shape"
         in client.refusal("/load_lora_adapter", lora_name="a", lora_path=str(folder))["message"]
     )
+
+
+def test_pushing_sends_the_active_adapters_modules_and_refuses_to_untie(server, reference, adapt):
+    model = adapt(reference, modules_to_save=["lm_head"])[0]
+    model.add_adapter(
+        "other", peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    )
+    model.base_model.model.lm_head.modules_to_save["default"].weight.data *= 0.5
+    TrainerClient(server.url).push_weights(model)
+    np.testing.assert_allclose(values(server), reference_scores(model.eval(), IDS), atol=1e-3)
+    tied = adapt(random_model(tie_word_embeddings=True), target_modules=["lm_head"])[0]
+    with pytest.raises(ValueError, match="ties them"):
+        TrainerClient(server.url).push_weights(tied)

@@ -183,3 +183,13 @@ def test_the_client_rewards_and_reports_refusals(client):
     with pytest.raises(RuntimeError, match="outside the vocabulary") as refusal:
         trainer.sample([[-1]], max_tokens=1)
     assert json.loads(str(refusal.value).partition(": ")[2])["error"]["code"] == 400
+
+
+def test_a_pause_that_waits_lets_a_beam_search_finish(server):
+    with ThreadPoolExecutor(2) as pool:
+        with stepping(server.service) as advance:
+            sent = pool.submit(server.complete, IDS, use_beam_search=True, n=2, **LONG)
+            advance(2)
+            pool.submit(server.post, "/pause?mode=wait")
+            advance.until_a_command_waits()
+        assert len(sent.result(60)["token_ids"]) == 60

@@ -231,3 +231,10 @@ def test_routes_that_change_the_server_are_guarded(folder, settings, headers, st
         for path in ("/resume", "/flush_cache", "/abort_request", *[UPLOAD] * (status == 403)):
             assert client.http.post(path, headers=headers).status_code == status
         assert client.complete("a")["finish_reason"]
+
+
+def test_an_update_that_was_overtaken_does_not_undo_the_newer_one(server, newer_folder):
+    server.post("/begin_weight_update")
+    server.post("/update_weights_from_disk", model_path=str(newer_folder))
+    assert "overtaken" in server.refusal("/end_weight_update")["message"]
+    assert scored(server)[0] == fresh(newer_folder)

@@ -29,7 +29,7 @@ class Lane:
         return bool(self.running or self.waiting) and not self.frozen
 
     def enqueue(self, sequence: Sequence) -> None:
-        if self.holds:
+        if self.holds and not sequence.request.continues:
             self.held.append(sequence)
         else:
             heapq.heappush(self.waiting, (sequence.order, sequence))

@@ -96,6 +96,7 @@ def row_keys(embeddings: Floats) -> list[int]:
 class Adapter:
     serial: int  # New at every load, and part of the identity of what it caches.
     weights: object
+    suffix: str = ""  # Of the weight version.
 
 
 @dataclass(eq=False, slots=True)
@@ -108,6 +109,7 @@ class Request:
     index: int = 0
     stream: bool = False  # If not, updates are held back until the last.
     priority: int = 0
+    continues: bool = False  # Work that is already under way, which a pause lets finish.
     salt: str | None = None
     adapter: Adapter | None = None
     embeddings: Floats | None = None  # Then `prompt` has their `row_keys`.

@@ -66,7 +66,8 @@ class Sequence:
             )
             self._extracted = 0
         self._versions = [entry for entry in self._versions if entry[1] < self.generated]
-        self._versions.append((version, self.generated))
+        suffix = self.request.adapter.suffix if self.request.adapter else ""
+        self._versions.append((version + suffix, self.generated))
 
     def _slot(self, position: int) -> int:
         size = self._block_tokens

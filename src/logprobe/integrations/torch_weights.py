@@ -19,9 +19,15 @@ def serialize(model: Any) -> tuple[int, Iterator[Any]]:
     layers = {
         name: module for name, module in model.named_modules() if hasattr(module, "base_layer")
     }
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if model.config.tie_word_embeddings and any(hasattr(end, "active_adapters") for end in ends):
+        raise ValueError("an adapter changes the embeddings or the head, and the server ties them")
     entries: dict[str, tuple[str, tuple[int, ...], int]] = {}
     makers: list[Callable[[], Any]] = []
     for name, parameter in model.named_parameters():  # A tied weight is listed once.
+        saved = re.search(r"\.modules_to_save\.([^.]+)", name)
+        if saved and saved[1] not in model.get_submodule(name[: saved.start()]).active_adapters:
+            continue
         if ".lora_" in name or ".original_module." in name:
             continue
         owner, wrapped, leaf = name.partition(".base_layer.")
@@ -30,7 +36,7 @@ def serialize(model: Any) -> tuple[int, Iterator[Any]]:
         if str(dtype) not in _DTYPES or not parameter.is_floating_point():
             raise ValueError(f"{name} is {parameter.dtype}, which cannot be sent")
         plain = f"{owner}.{leaf}" if wrapped else name
-        entries[re.sub(r"\.modules_to_save\.\w+\.", ".", plain)] = (
+        entries[plain.replace(saved[0], "") if saved else plain] = (
             _DTYPES[str(dtype)],
             tuple(parameter.shape),
             parameter.numel() * dtype.itemsize,
@@ -38,6 +44,9 @@ def serialize(model: Any) -> tuple[int, Iterator[Any]]:
         makers.append(
             partial(_merged, _plain_lora(owner, layers[owner])) if merging else parameter.detach
         )
+
+    if len(entries) != len(makers):
+        raise ValueError("several active adapters replace the same module")
 
     def content() -> Iterator[Any]:
         for make in makers:

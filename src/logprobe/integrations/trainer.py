@@ -159,6 +159,8 @@ class TrainerClient:
                 trainer.args,
                 trainer.state.global_step,
             )
+            if settings.generation_kwargs:
+                raise ValueError("generation_kwargs is not supported: use GRPOConfig's own fields")
             if step != pushed_step:  # TRL syncs nothing on this path.
                 if accelerator.is_main_process:
                     self.push_weights(
@@ -181,6 +183,8 @@ class TrainerClient:
                 stop_token_ids=[tokenizer.eos_token_id],
                 seed=hash((settings.seed, accelerator.process_index, step, calls)),
             )
+            if any(sample.finish_reason == "abort" for (sample,) in groups):
+                raise RuntimeError("the server aborted a rollout")
             return {
                 "prompt_ids": ids,
                 "completion_ids": [sample.token_ids for (sample,) in groups],

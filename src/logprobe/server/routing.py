@@ -5,6 +5,7 @@ Parsing, tokenizing and the function itself run off the event loop.
 
 import asyncio
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,6 +19,8 @@ from logprobe.server.context import Call
 from logprobe.server.replies import Dialect, JobResponse, Pending, json_response
 from logprobe.server.wire import Body, Json
 
+# A drain or a broadcast can hold its thread for minutes, and must not take those of inference.
+_ADMIN_THREADS = ThreadPoolExecutor(64, "admin")
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 
@@ -54,7 +57,10 @@ class Route:
             )
         except Exception as error:
             return self.dialect.refuse(error)
-        return await asyncio.to_thread(self._answer, call, content)
+        threads = _ADMIN_THREADS if self.admin else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, self._answer, call, content
+        )
 
     def _answer(self, call: Call, content: bytes) -> Response:
         route = self

@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from logprobe.errors import NotFoundError, RequestError
-from logprobe.models.files.tensors import Tensor
 from logprobe.service.broadcast import Group
 from logprobe.service.model import ServedModel
 from logprobe.service.service import Service
@@ -28,8 +28,9 @@ class Control:
         """The model of that name; by default the only generative one, or the only one."""
         models = self._service.models
         if name not in (None, "", "default"):
-            lane = self._service.model(name).lane
-            return next(model for model in models if model.lane == lane)
+            if (model := self._service.model(name)).parent:
+                raise RequestError("model", f"{name} is an adapter: name its base, {model.parent}")
+            return model
         candidates = [model for model in models if model.head.task == "generate"] or models
         if len(candidates) > 1:
             raise RequestError("model", f"name one of {', '.join(m.name for m in candidates)}")
@@ -89,20 +90,26 @@ class Control:
     ) -> None:
         if name in self._groups:
             self.leave_group(name)
+        self._abandon_sessions()
         self._groups[name] = Group(name, address, port, rank, size, backend)
 
     def leave_group(self, name: str) -> None:
         self._group(name).leave()
         del self._groups[name]
+        self._abandon_sessions()
 
-    def receive(
-        self, model: ServedModel, group: str, announced: Mapping[str, Tensor], version: str | None
-    ) -> None:
-        arriving = self._group(group).receive(announced.values())
+    def _abandon_sessions(self) -> None:
+        for updater in self._updaters.values():
+            updater.abandon()
+
+    @contextmanager
+    def receiving(self, name: str) -> Iterator[Group]:
+        """Any failure leaves the server out of step with the sender, so it leaves the group."""
+        group = self._group(name)
         try:
-            self.updater(model).write_part(announced, arriving, version)
-        except RequestError:
-            self.leave_group(group)  # It is out of step with the sender now.
+            yield group
+        except Exception:
+            self.leave_group(name)
             raise
 
     def _group(self, name: str) -> Group:

@@ -76,7 +76,8 @@ class ServedModel:
     def with_adapter(self, name: str, source: str, backend: Backend) -> "ServedModel":
         """A view of this model under another name, which shares all but the adapter."""
         view = copy.copy(self)
-        view.adapter = self._read_adapter(locate(source), backend)
+        adapter = self._read_adapter(locate(source), backend)
+        view.adapter = replace(adapter, suffix=f"+{name}.{adapter.serial}")
         view.names, view.parent = (name,), self.name
         view.settings = replace(self.settings, source=source)
         return view

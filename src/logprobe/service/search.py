@@ -105,6 +105,7 @@ class BeamSearch:
                 priority=options.priority,
                 salt=options.cache_salt,
                 adapter=self._recipe.model.adapter,
+                continues=self._cached_tokens is not None,
                 max_tokens=1,
                 sampling=Sampling(temperature=0),
                 report=self._report,

@@ -28,6 +28,10 @@ class Staging:
     """Weights that nothing reads yet."""
 
     def __init__(self, model: ServedModel, backend: Backend, program: Program) -> None:
+        if model.adapter:
+            raise RequestError(
+                "model", f"{model.name} has an adapter built in: serve its base instead"
+            )
         self._program, self._threads = program, backend.threads
         self.names = {source.name for source in sources_of(program)}
         with refusing():
@@ -71,7 +75,11 @@ class Updater:
         """Returns the new version: the one given, or else the number of this update."""
         with self._lock:
             self._count += 1
+            self._count += (
+                str(self._count) == self._engine.scheduler.lanes[self._model.lane].version
+            )
             label = version or str(self._count)
+            self._session = None  # It began from weights that are now gone.
 
             def swap() -> None:
                 self._model.weights.swap(staging.weights)
@@ -83,14 +91,18 @@ class Updater:
     def begin(self) -> None:
         """Parts from now on take effect together, at `end`."""
         with self._lock:
-            self._in_session, self._session, self._session_version = False, None, None
+            self.abandon()
             self._session, self._in_session = self._stage_copy(), True
+
+    def abandon(self) -> None:
+        with self._lock:
+            self._in_session, self._session, self._session_version = False, None, None
 
     def end(self) -> str:
         with self._lock:
             staging, self._session, self._in_session = self._session, None, False
             if staging is None:
-                raise RequestError(None, "no update was begun, or a part of it failed")
+                raise RequestError(None, "no update was begun, or it failed or was overtaken")
             return self.commit(staging, self._session_version)
 
     def write_part(

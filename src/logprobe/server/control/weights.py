@@ -173,8 +173,11 @@ class BroadcastBody(UpdateFields, GroupName):
 )
 def from_distributed(call: Call, body: BroadcastBody) -> Json:
     """Receive one broadcast from rank 0 for each name."""
-    model = body.target(call)
-    call.control.receive(model, body.group_name, body.announced(), body.version(call))
+    with call.control.receiving(body.group_name) as group:
+        model, announced = body.target(call), body.announced()
+        call.control.updater(model).write_part(
+            announced, group.receive(announced.values()), body.version(call)
+        )
     return success("The tensors are received.", weight_version=call.service.version(model))
 
 
