@@ -101,20 +101,30 @@ void Layers::apply(const Norm& op) {
 const float* const* Layers::adapt(const Linear& op) {
   if (adapted_.empty()) return nullptr;
   const size_t width = weights_.matrix(op.matrix).rows;
-  Rows result{adapter_memory_.reserve<float>(count_ * width), width};
+  size_t widest = 0, used = 0;
+  for (const auto& [adapter, members] : adapted_) {
+    if (adapter->changes(op.matrix))
+      widest = std::max<size_t>(widest, adapter->down(op.matrix).outputs());
+  }
+  const Rows thin{rank_memory_.reserve<float>(count_ * widest), widest};
+  const Rows result{adapter_memory_.reserve<float>(count_ * width), width};
   addends_.assign(count_, nullptr);
+  pointers_.resize(2 * count_);
+  std::vector<Multiplication> down, up;
   for (const auto& [adapter, members] : adapted_) {
     if (!adapter->changes(op.matrix)) continue;
-    const size_t count = members.size(), rank = adapter->down(op.matrix).outputs();
-    const Rows thin{rank_memory_.reserve<float>(count * rank), rank};
-    pointers_.resize(count);
-    for (size_t i = 0; i < count; ++i) pointers_[i] = rows(op.in)[members[i]];
-    linear(machine_, pointers_, adapter->down(op.matrix), thin);
-    for (size_t i = 0; i < count; ++i) pointers_[i] = thin[i];
-    linear(machine_, pointers_, adapter->up(op.matrix), result);
-    for (size_t i = 0; i < count; ++i) addends_[members[i]] = result[i];
-    result.data = result[count];
+    const size_t count = members.size();
+    down.push_back({{&pointers_[used], count}, &adapter->down(op.matrix), {thin[used], widest}});
+    up.push_back(
+        {{&pointers_[count_ + used], count}, &adapter->up(op.matrix), {result[used], width}});
+    for (int row : members) {
+      pointers_[used] = rows(op.in)[row];
+      pointers_[count_ + used] = thin[used];
+      addends_[row] = result[used++];
+    }
   }
+  linear(machine_, down);
+  linear(machine_, up);
   return addends_.data();
 }
 

@@ -15,8 +15,21 @@ struct Finish {
   const float* const* addends = nullptr;  // For each row, null or as many values as the bias has.
 };
 
-// With `only_panel`, computes just that panel's outputs, into the first columns of `out`.
-void linear(Machine& machine, std::span<const float* const> in, const Matrix& matrix, Rows out,
-            Finish finish = {}, int only_panel = -1);
+struct Multiplication {
+  std::span<const float* const> in;
+  const Matrix* matrix;
+  Rows out;
+  Finish finish = {};
+  int only_panel = -1;  // If set, just that panel's outputs go into the first columns of `out`.
+};
+
+// Products that are too small to share out one by one are shared out together.
+void linear(Machine& machine, std::span<const Multiplication> products);
+
+inline void linear(Machine& machine, std::span<const float* const> in, const Matrix& matrix,
+                   Rows out, Finish finish = {}, int only_panel = -1) {
+  const Multiplication product{in, &matrix, out, finish, only_panel};
+  linear(machine, {&product, 1});
+}
 
 }  // namespace logprobe
