@@ -125,7 +125,7 @@ def test_a_context_beyond_the_model_is_refused(folder):
         service_for(ModelSettings(str(folder), max_model_len=1025))
 
 
-def test_a_cached_model_needs_no_network(folder, tmp_path, monkeypatch):
+def test_a_cached_model_needs_no_network(folder, tmp_path, monkeypatch, caplog):
     repository = tmp_path / "models--someone--small"
     snapshot = shutil.copytree(folder, repository / "snapshots" / "abc")
     (repository / "refs").mkdir()
@@ -133,6 +133,9 @@ def test_a_cached_model_needs_no_network(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: 1 / 0)
     assert locate("someone/small") == locate("someone/small", "abc") == snapshot
+    edit_json(snapshot / "config.json", architectures=["LlamaModel"])
+    assert locate("someone/small") == snapshot
+    assert "pooling settings are unknown" in caplog.text
     (snapshot / "model.safetensors").unlink()
     with pytest.raises(ModelError, match="downloading it from the hub failed"):
         locate("someone/small")

@@ -1,12 +1,14 @@
 """From a hub name or a path to a local folder."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from logprobe.errors import ModelError
 
+log = logging.getLogger(__name__)
 _TEXT_FILES = [
     "adapter_config.json",
     *("config.json", "generation_config.json", "modules.json", "1_Pooling/config.json"),
@@ -50,7 +52,14 @@ def locate(name: str, revision: str | None = None, *, weights: bool = True) -> P
     if path.exists() or name.startswith((".", "~", os.sep)) or name.count("/") > 1:
         raise ModelError(f"{name} is neither a folder nor the name of a model on the hub")
     cached = _cached(name, revision or "main")
-    return cached if cached and _complete(cached, weights) else _download(name, revision, weights)
+    if not (cached and _complete(cached, weights)):
+        return _download(name, revision, weights)
+    if weights and _may_lack_pooling(cached):
+        try:
+            return _download(name, revision, weights)
+        except ModelError:
+            log.warning("%s: the hub is out of reach, so its pooling settings are unknown", name)
+    return cached
 
 
 def _cached(name: str, revision: str) -> Path | None:
@@ -70,6 +79,13 @@ def _complete(folder: Path, weights: bool) -> bool:
         return False
     files = [*weight_files(folder), folder / "config.json"]
     return not weights or (len(files) > 1 and all(file.is_file() for file in files))
+
+
+def _may_lack_pooling(folder: Path) -> bool:
+    """transformers caches an embedding model without the files that say how to pool it."""
+    architectures = str(read_json(folder / "config.json").get("architectures", "For"))
+    is_bare = "For" not in architectures and "Head" not in architectures
+    return is_bare and not (folder / "modules.json").is_file()
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
