@@ -1,16 +1,47 @@
-"""logprobe: exact log-probabilities, served fast. Only the names in `__all__` are public."""
+"""logprobe: exact log-probabilities, served fast.
+
+Public are the names in `__all__`, and `HarnessModel`, which is not among them because it needs
+lm-eval to be installed.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from logprobe.api.model import Model
+    from logprobe.api.results import Choice, Generation, Perplexity, Score
+    from logprobe.errors import ModelError, RequestError
+    from logprobe.integrations.harness import HarnessModel as HarnessModel
     from logprobe.integrations.trainer import Sample, Scored, TrainerClient
 
-__all__ = ["Sample", "Scored", "TrainerClient"]
+__all__ = [
+    "Choice",
+    "Generation",
+    "Model",
+    "ModelError",
+    "Perplexity",
+    "RequestError",
+    "Sample",
+    "Score",
+    "Scored",
+    "TrainerClient",
+]
+_HOMES = {
+    "api.model": ("Model",),
+    "api.results": ("Choice", "Generation", "Perplexity", "Score"),
+    "errors": ("ModelError", "RequestError"),
+    "integrations.harness": ("HarnessModel",),
+    "integrations.trainer": ("Sample", "Scored", "TrainerClient"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, so that the command line starts quickly."""
-    if name not in __all__:
-        raise AttributeError(f"module 'logprobe' has no attribute {name!r}")
-    return getattr(importlib.import_module("logprobe.integrations.trainer"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"logprobe.{home}"), name)
+    raise AttributeError(f"module 'logprobe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -16,6 +16,10 @@ class RequestError(ValueError):
         self.problem = problem
 
 
+class TooLongError(RequestError):
+    """A sequence does not fit the model's context, or the cache."""
+
+
 class NotFoundError(RequestError):
     status = 404
 

@@ -27,7 +27,7 @@ def test_every_documented_example_works(client):
 
 def test_the_docs_page_loads_nothing_from_outside(client):
     page = client.http.get("/docs").text
-    assets = re.findall(r'(?:src|href)="([^"]+)"', page)
+    assets = re.findall(r'(?:src|href)="(?!data:)([^"]+)"', page)
     assert len(assets) == 3
     assert "://" not in page
     assert all(client.http.get(asset).status_code == 200 for asset in assets)

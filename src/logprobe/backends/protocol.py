@@ -33,6 +33,7 @@ class Runner(Protocol):
 class Backend(Protocol):
     block_tokens: int
     threads: int
+    arithmetic: str  # Equal for back ends that give the same bits.
 
     def describe(self) -> str: ...
 

@@ -4,7 +4,8 @@ import sys
 
 import typer
 
-from logprobe.cli import bench, profile, serve
+from logprobe.cli import bench, files, profile, serve
+from logprobe.cli import eval as harness
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -13,8 +14,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
-for command in (serve.serve, bench.bench, profile.profile):
+for command in (
+    serve.serve,
+    files.score,
+    files.generate,
+    files.reward,
+    bench.bench,
+    profile.profile,
+):
     app.command()(command)
+app.command("eval", context_settings=harness.SETTINGS)(harness.evaluate)
 
 
 @app.callback()

@@ -5,22 +5,18 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from logprobe.cli import values
+from logprobe.cli import options, values
 from logprobe.errors import ModelError
 from logprobe.service.settings import ModelSettings
 
 
 def profile(
-    model: Annotated[
-        str, Argument(help="A hub name or a folder, with any settings: MODEL,dtype=float32")
-    ],
+    model: options.Model,
     tokens: Annotated[int, Option(help="The length of the prompt to score.", min=1)] = 1024,
     batch: Annotated[int, Option(help="The number of sequences to sample.", min=1)] = 64,
-    threads: Annotated[
-        int | None, Option(help="[default: the cores available]", min=1, max=1024)
-    ] = None,
+    threads: options.Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Set each operation of a language model against this machine's measured ceilings."""

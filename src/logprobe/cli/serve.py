@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from logprobe.cli import values
+from logprobe.cli import options, values
 from logprobe.errors import ModelError, RequestError
 from logprobe.service.settings import Limits, LogprobsMode, ModelSettings, Settings
 
@@ -77,7 +77,7 @@ def serve(
         list[str] | None,
         _option("Names for the first model.", "--served-model-name", "--model-name"),
     ] = None,
-    dtype: Annotated[str, _option("auto, bfloat16 or float32.")] = "auto",
+    dtype: options.Dtype = "auto",
     quantization: Annotated[
         Literal["int8"] | None, _option("Store the weights in 8 bits.", "--quantization", "-q")
     ] = None,
@@ -104,9 +104,7 @@ def serve(
     open_admin: Annotated[
         bool, _option("Leave those routes open beyond loopback.", "--open-admin")
     ] = False,
-    threads: Annotated[
-        int | None, _option("[default: the cores available]", min=1, max=1024)
-    ] = None,
+    threads: options.Threads = None,
     max_num_seqs: Annotated[
         int, _option("Sequences that run at once.", min=1)
     ] = Settings.max_num_seqs,

@@ -100,10 +100,10 @@ def print_table(columns: list[str], rows: list[list[str]]) -> None:
 
 
 @contextmanager
-def reporting(*expected: type[Exception]) -> Iterator[None]:
+def reporting(*expected: type[Exception], about: str = "logprobe") -> Iterator[None]:
     """Logs to standard error, and turns a refusal into one line and exit status 1."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("logprobe").setLevel(logging.INFO)
+    logging.getLogger(about).setLevel(logging.INFO)
     refusals: tuple[type[Exception], ...] = (ModelError, *expected)
     try:
         yield

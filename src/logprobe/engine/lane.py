@@ -14,6 +14,7 @@ class Lane:
     program: Program
     runner: Runner
     store: Store
+    fingerprint: str
     epoch: int = 0  # Raising it makes all that is cached unreachable.
     version: str = "default"  # Only a name: the cache never relies on it.
     seconds: float = 0.0

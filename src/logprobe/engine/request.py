@@ -43,6 +43,16 @@ class Constraint(Protocol):
 
 
 @dataclass(slots=True)
+class Timeline:
+    """Moments on the monotonic clock."""
+
+    arrived: float
+    started: float | None = None
+    first_token: float | None = None
+    last_token: float | None = None
+
+
+@dataclass(slots=True)
 class Update:
     """What is new for one request. Prompt scores come in its first update, states in its last."""
 
@@ -58,6 +68,8 @@ class Update:
     )  # For each token, the ids that it was drawn from.
     # The output so far as (version, start, end). The prompt's scores are the first version's.
     versions: Sequence[tuple[str, int, int]] = ()
+    fingerprint: str | None = None  # Of the last version.
+    timeline: Timeline | None = None
     seed: int | None = None
     cached_tokens: int = 0
     preemptions: int = 0
@@ -96,6 +108,7 @@ def row_keys(embeddings: Floats) -> list[int]:
 class Adapter:
     serial: int  # New at every load, and part of the identity of what it caches.
     weights: object
+    fingerprint: str  # It follows the base's.
     suffix: str = ""  # Of the weight version.
 
 
@@ -107,6 +120,7 @@ class Request:
     prompt: list[int]
     deliver: Callable[[Update], None]  # Called on the engine's thread.
     index: int = 0
+    samples: int = 1  # How many its prompt has, on the first of them. 0 on the others.
     stream: bool = False  # If not, updates are held back until the last.
     priority: int = 0
     continues: bool = False  # Work that is already under way, which a pause lets finish.
@@ -117,6 +131,9 @@ class Request:
 
     prompt_report: Report | None = None
     first_scored: int = 1  # The position at which the prompt's scores begin.
+    following: int | None = (
+        None  # A last token that is scored after the prompt, and never computed.
+    )
     state_positions: Sequence[int] = ()  # Ascending. Those never computed are left out.
     through_head: bool = False
 

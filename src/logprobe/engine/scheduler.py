@@ -7,6 +7,7 @@ its gap again.
 
 import heapq
 import itertools
+import time
 from bisect import insort
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from logprobe.backends.protocol import Runner
 from logprobe.backends.step import Step
 from logprobe.engine.cache import BlockCache, Store, Table
 from logprobe.engine.lane import Lane
+from logprobe.engine.observer import Observer
 from logprobe.engine.request import Request
 from logprobe.engine.sequence import Sequence
 from logprobe.errors import RequestError
@@ -55,16 +57,19 @@ class Scheduler:
         self.lanes: list[Lane] = []
         self.sequences: dict[Request, Sequence] = {}
         self.counts = Counts()
+        self.observer = Observer()
         self._max_sequences = max_sequences
         self._max_step_tokens = max_step_tokens
         self._max_drafts = max_drafts
         self._serials = itertools.count()
         self._clock = 0
 
-    def add_model(self, program: Program, runner: Runner, block_bytes: int) -> int:
+    def add_model(
+        self, program: Program, runner: Runner, block_bytes: int, fingerprint: str = ""
+    ) -> int:
         store = Store(block_bytes, runner.release)
         self.cache.stores.append(store)
-        self.lanes.append(Lane(program, runner, store))
+        self.lanes.append(Lane(program, runner, store, fingerprint))
         return len(self.lanes) - 1
 
     def prepare(self, request: Request) -> Sequence:
@@ -84,7 +89,7 @@ class Scheduler:
             sequence.order = (request.priority, start, next(self._serials))
             start += sequence.prompt_length + request.max_tokens
             self.sequences[request] = sequence
-            sequence.begin_version(lane.version)
+            sequence.begin_version(lane.version, lane.fingerprint)
             lane.enqueue(sequence)
 
     def busy(self) -> list[Lane]:
@@ -145,6 +150,7 @@ class Scheduler:
             used, complete = sequence.read(plan.step, end, rows)
             rows -= used
             plan.members.append(sequence)
+            sequence.timeline.started = sequence.timeline.started or time.monotonic()
             if complete and end == known and sequence.request.max_tokens:
                 plan.step.draws += sequence.draws(draft)
                 plan.drawing.append((sequence, draft))
@@ -199,17 +205,23 @@ class Scheduler:
         sequence.catching_up = True
         sequence.preemptions += 1
         self.counts.preemptions += 1
+        self.observer.preempted(sequence)
 
     def commit(self, plan: Plan, drawn: list[int]) -> None:
         """Takes the results of a step that has run."""
         size, counts, results = self.cache.block_tokens, self.counts, iter(drawn)
         counts.steps += 1
+        now, before = time.monotonic(), counts.computed_tokens
         for sequence, end in plan.advancing:
             counts.computed_tokens += end - sequence.table.length
             sequence.table.length = end
+        self.observer.stepped(self.lanes.index(plan.lane), counts.computed_tokens - before)
         for sequence, draft in plan.drawing:
             accepted = sequence.accept(list(itertools.islice(results, len(draft) + 1)), draft)
             counts.generated_tokens += accepted + 1
+            self.observer.drew(sequence, accepted + 1, now)
+            times = sequence.timeline
+            times.first_token, times.last_token = times.first_token or now, now
             if draft:
                 counts.drafted_tokens += len(draft)
                 counts.accepted_drafts += accepted
@@ -236,6 +248,8 @@ class Scheduler:
         """Delivers what is new, and removes those that have ended."""
         ended: set[Lane] = set()
         for sequence in sequences:
+            if sequence.finish_reason:  # First, so that whoever has the reply finds it counted.
+                self.observer.ended(sequence)
             sequence.deliver()
             if sequence.finish_reason:
                 self.cache.release(sequence.table, sequence.tokens)
@@ -267,15 +281,16 @@ class Scheduler:
         lane.epoch += 1
         self.cache.clear(lane.store)
 
-    def renew(self, model: int, version: str) -> None:
+    def renew(self, model: int, version: str, fingerprint: str) -> None:
         """After a change of weights."""
         self.restart(model)
+        self.lanes[model].fingerprint = fingerprint
         self.relabel(model, version)
 
     def relabel(self, model: int, version: str) -> None:
         self.lanes[model].version = version
         for sequence in self.lanes[model].sequences():
-            sequence.begin_version(version)
+            sequence.begin_version(version, self.lanes[model].fingerprint)
 
     def hold(self, model: int, reason: str, freeze: bool) -> None:
         self.lanes[model].holds.add(reason)

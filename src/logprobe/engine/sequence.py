@@ -1,5 +1,7 @@
 """The state of one request: what it asks of a step, and what it makes of the result."""
 
+import time
+
 import numpy as np
 
 from logprobe.backends.program import Program
@@ -16,7 +18,7 @@ from logprobe.backends.step import (
 )
 from logprobe.engine.cache import Table
 from logprobe.engine.drafts import Drafter
-from logprobe.engine.request import FinishReason, Request, Update
+from logprobe.engine.request import FinishReason, Request, Timeline, Update
 from logprobe.errors import EngineError, RequestError
 
 _NOT_FINITE = "the model computed NaN or infinity for this input"
@@ -27,6 +29,7 @@ class Sequence:
         self.request = request
         self.table = table
         self.order: tuple[int, ...] = ()
+        self.timeline = Timeline(time.monotonic())
         self.tokens = request.prompt  # Shared with the other samples until it has to grow.
         self.prompt_length = len(self.tokens)
         self.catching_up = True  # With the known tokens, at the start and after a preemption.
@@ -37,16 +40,20 @@ class Sequence:
         self._error: RequestError | None = None
         self._block_tokens = block_tokens
         self._delivered: int | None = None
-        self._versions: list[tuple[str, int]] = []  # Each with the first token that it draws.
+        # Each with the first token that it draws, and its fingerprint.
+        self._versions: list[tuple[str, int, str]] = []
         self._kept: list[Ints] = []
         self._kept_count = 0
         self._kept_buffer: Ints | None = None
         self._vocabulary = program.vocabulary_size if request.most_kept else 0
         self._drafter = Drafter()
 
+        # What is scored: positions below `_scored_end`. How far that has come, and the states too.
+        self._scored_end = self.prompt_length + (request.following is not None)
+        self._scored, self._extracted = request.first_scored, 0
         self._prompt_scores = self._scores = self._states = None
         if request.prompt_report:
-            rows_scored = max(0, self.prompt_length - request.first_scored)
+            rows_scored = max(0, self._scored_end - request.first_scored)
             self._prompt_scores = Scores.empty(rows_scored, request.prompt_report)
         if request.report:
             self._scores = Scores.empty(request.max_tokens, request.report)
@@ -58,16 +65,14 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def begin_version(self, version: str) -> None:
+    def begin_version(self, version: str, fingerprint: str) -> None:
         """Called before the first step, and whenever the weights or their name change."""
         if not self.generated:  # A prompt's scores all come from one version.
-            self._scored = (
-                self.request.first_scored if self.request.prompt_report else self.prompt_length
-            )
-            self._extracted = 0
+            self._scored, self._extracted = self.request.first_scored, 0
         self._versions = [entry for entry in self._versions if entry[1] < self.generated]
-        suffix = self.request.adapter.suffix if self.request.adapter else ""
-        self._versions.append((version + suffix, self.generated))
+        if adapter := self.request.adapter:
+            version, fingerprint = version + adapter.suffix, fingerprint + adapter.fingerprint
+        self._versions.append((version, self.generated, fingerprint))
 
     def _slot(self, position: int) -> int:
         size = self._block_tokens
@@ -91,12 +96,14 @@ class Sequence:
         """
         request, rows, complete = self.request, 0, True
         if request.prompt_report and self._prompt_scores is not None:
-            start, limit = self._scored, min(self.prompt_length, computed + 1)
+            start, limit = self._scored, min(self._scored_end, computed + 1)
             self._scored = end = max(start, min(limit, start + budget))
             rows, complete = end - start, end >= limit
             if rows:
                 slots = [self._slot(position) for position in range(start - 1, end - 1)]
                 targets, row = self.tokens[start:end], start - request.first_scored
+                if request.following is not None and end == self._scored_end:
+                    targets.append(request.following)
                 step.reads.append(
                     Read(slots, targets, request.prompt_report, self._prompt_scores, row)
                 )
@@ -247,8 +254,9 @@ class Sequence:
         update.token_ids = self.tokens[self.prompt_length + start : self.prompt_length + end]
         update.kept, update.seed = self._kept[start:end], request.seed
         begun = self._versions[:1] + [entry for entry in self._versions[1:] if entry[1] < end]
-        ends = [*(first_token for _, first_token in begun[1:]), end]
-        update.versions = [(*entry, last) for entry, last in zip(begun, ends, strict=True)]
+        ends = [*(entry[1] for entry in begun[1:]), end]
+        update.versions = [(*entry[:2], last) for entry, last in zip(begun, ends, strict=True)]
+        update.fingerprint, update.timeline = begun[-1][2], self.timeline
         if self._scores is not None:
             update.scores = self._scores[start:end]
         if first and self._prompt_scores is not None:

@@ -1,20 +1,26 @@
 """The ASGI application: every dialect's routes, and their documentation."""
 
+from functools import cache
 from importlib.metadata import version
+from typing import Any
 
-from fastapi import FastAPI
-from fastapi_offline import FastAPIOffline
 from pydantic.json_schema import models_json_schema
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from logprobe.errors import RequestError
 from logprobe.server import bulk, control, fastdeploy, lmdeploy, openai, sglang
 from logprobe.server.context import ServerSettings
+from logprobe.server.metrics import Metrics
 from logprobe.server.openai.errors import OPENAI
+from logprobe.server.pages import PAGES
+from logprobe.server.replies import json_response
 from logprobe.server.routing import Route
 from logprobe.server.shared_paths import with_shared_paths
+from logprobe.server.tracing import Tracing
 from logprobe.server.wire import Json
 from logprobe.service.control import Control
 from logprobe.service.service import Service
@@ -30,16 +36,19 @@ ROUTES = with_shared_paths(
 )
 
 
-def create_app(service: Service, steering: Control, settings: ServerSettings) -> FastAPI:
-    app = FastAPIOffline(
-        title="logprobe", redoc_url=None, swagger_ui_parameters={"validatorUrl": None}
-    )
+def create_app(
+    service: Service, steering: Control, settings: ServerSettings, traces: Any = None
+) -> ASGIApp:
+    """`traces` is an OpenTelemetry tracer provider."""
+    app = Starlette(exception_handlers={HTTPException: _no_route})
     app.state.service, app.state.control, app.state.settings = service, steering, settings
+    app.state.metrics = service.engine.scheduler.observer = Metrics(service)
     for path, route in ROUTES.items():
         app.add_route(path, route.serve, list(route.methods))
-    app.add_exception_handler(HTTPException, _no_route)
-    app.openapi = _document  # type: ignore[method-assign]
-    return app
+    for path, page in PAGES.items():
+        app.add_route(path, page)
+    app.add_route("/openapi.json", lambda request: json_response(_document()))
+    return Tracing(app, traces) if traces else app
 
 
 async def _no_route(request: Request, exception: Exception) -> Response:
@@ -53,8 +62,9 @@ async def _no_route(request: Request, exception: Exception) -> Response:
     return response
 
 
+@cache
 def _document() -> Json:
-    """The OpenAPI document. Bodies are parsed off the event loop, so FastAPI does not know them."""
+    """The OpenAPI document."""
     bodies = dict.fromkeys(route.body for route in ROUTES.values() if route.body)
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from starlette.datastructures import QueryParams
 
+from logprobe.server.metrics import Metrics
 from logprobe.service.control import Control
 from logprobe.service.service import Service
 from logprobe.text.reply import ToolFormat
@@ -28,5 +29,6 @@ class Call:
     service: Service
     control: Control
     settings: ServerSettings
+    metrics: Metrics
     headers: Mapping[str, str]
     query: QueryParams

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from logprobe.engine.request import Update
 from logprobe.errors import EngineError, RequestError
+from logprobe.server.tracing import JOB
 from logprobe.server.wire import Json
 from logprobe.service.job import Job, whole
 
@@ -83,6 +84,7 @@ class JobResponse(Response):
                 pass
             self._pending.job.abort()
 
+        scope[JOB] = self._pending.job
         watcher = asyncio.create_task(watch())
         try:
             if self._pending.events:

@@ -41,7 +41,12 @@ class Route:
     async def serve(self, request: Request) -> Response:
         state = request.app.state
         call = Call(
-            state.service, state.control, state.settings, request.headers, request.query_params
+            state.service,
+            state.control,
+            state.settings,
+            state.metrics,
+            request.headers,
+            request.query_params,
         )
         if self.methods == ["GET"]:  # These only read, and must answer while all threads are busy.
             return self._answer(call, b"")

@@ -1,10 +1,32 @@
 """A caller's handle on the work that one call started."""
 
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
 from logprobe.engine.loop import Engine
 from logprobe.engine.request import Request, Update, fold
+
+
+@dataclass
+class Account:
+    """What a job has come to so far. Moments are on the monotonic clock."""
+
+    model: str = ""
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    arrived: float = field(default_factory=time.monotonic)
+    started: float | None = None
+    first_token: float | None = None
+
+    def add(self, update: Update) -> None:
+        self.generated_tokens += len(update.token_ids)
+        if times := update.timeline:
+            self.started = min(filter(None, (self.started, times.started)), default=None)
+            self.first_token = min(
+                filter(None, (self.first_token, times.first_token)), default=None
+            )
 
 
 class Job:
@@ -12,7 +34,7 @@ class Job:
     has not taken is folded into its next update."""
 
     def __init__(self, engine: Engine, choices: int, on_end: Callable[["Job"], None]) -> None:
-        self.choices = choices
+        self.choices, self.account = choices, Account()
         self._engine, self._on_end = engine, on_end
         self._lock = threading.Lock()
         self._unread: dict[int, list[Update]] = {}
@@ -44,6 +66,7 @@ class Job:
 
     def deliver(self, update: Update) -> None:
         with self._lock:
+            self.account.add(update)
             idle = not self._unread
             self._unread.setdefault(update.index, []).append(update)
             self._unfinished -= update.finish_reason is not None
@@ -70,8 +93,8 @@ class Job:
                 raise update.error
         return updates, done
 
-    def wait(self) -> list[Update]:
-        """Blocks for the whole result."""
+    def wait(self, progress: Callable[[int], object] = int) -> list[Update]:
+        """Blocks for the whole result. `progress` is told how many more choices have ended."""
         ready, done = threading.Event(), False
         self.listen(ready.set)
         taken: list[Update] = []
@@ -81,6 +104,7 @@ class Job:
                 ready.clear()
                 updates, done = self.take()
                 taken += updates
+                progress(sum(update.finish_reason is not None for update in updates))
         finally:
             self.abort()
         return whole(taken)

@@ -14,8 +14,9 @@ from logprobe.engine.request import Adapter
 from logprobe.errors import ModelError
 from logprobe.models.adapters import read_adapter
 from logprobe.models.definition import define
-from logprobe.models.files.checkpoint import load_weights
+from logprobe.models.files.checkpoint import Digests, load_weights
 from logprobe.models.files.hub import ADAPTER_CONFIG, TOKENIZER_FILES, locate, read_json
+from logprobe.service import fingerprint
 from logprobe.service.settings import ModelSettings
 from logprobe.text.grammar import Grammars
 from logprobe.text.template import find_templates
@@ -66,12 +67,22 @@ class ServedModel:
         has_tokenizer = any((own_folder / name).is_file() for name in TOKENIZER_FILES)
         with ThreadPoolExecutor(1) as pool:
             text = pool.submit(self._load_text, own_folder if has_tokenizer else folder)
-            load_weights(self.program, definition.tensors, self.weights, backend.threads)
+            self.digests = load_weights(
+                self.program, definition.tensors, self.weights, backend.threads
+            )
             text.result()
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def has_one_output(self) -> bool:
+        return self.program.output_size == 1 and self.head.pooling not in ("each", "steps")
+
+    def fingerprint_of(self, digests: Digests, backend: Backend) -> str:
+        number_format = self.settings.quantization or self.dtype
+        return fingerprint.of_model(self.program, digests, number_format, backend.arithmetic)
 
     def with_adapter(self, name: str, source: str, backend: Backend) -> "ServedModel":
         """A view of this model under another name, which shares all but the adapter."""
@@ -83,8 +94,9 @@ class ServedModel:
         return view
 
     def _read_adapter(self, folder: Path, backend: Backend) -> Adapter:
+        pairs = read_adapter(folder, self.program)
         return Adapter(
-            next(_LOADS), backend.adapter(read_adapter(folder, self.program), self.dtype)
+            next(_LOADS), backend.adapter(pairs, self.dtype), fingerprint.of_adapter(pairs)
         )
 
     def _load_text(self, folder: Path) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
-from tokenizers import Encoding
 
 from logprobe.backends.step import NO_SECOND_SEGMENT, Floats
 from logprobe.errors import RequestError
@@ -26,14 +25,15 @@ Side = Literal["left", "right"]
 class Prompt:
     field: str  # For errors.
     ids: list[int]  # Zeros, for embeddings.
-    source: tuple[str, Encoding] | None = None
+    source: tuple[str, bool] | None = None  # Its text, and whether special tokens were added.
     embeddings: Floats | None = None
     second_segment: int = NO_SECOND_SEGMENT
+    following: int | None = None  # Only scored: it takes no place in the context.
 
     def echo(self, model: ServedModel) -> tuple[str, list[int]]:
         """Its text, as given if it came as text, and each token's offset in that."""
-        if self.source:
-            return self.source[0], text_offsets(self.source[1])
+        if self.source:  # Encoded again, because an encoding takes a hundred bytes a token.
+            return self.source[0], text_offsets(model.tokenizer.encode(*self.source))
         return decode_prompt(model.vocabulary, self.ids)
 
     def truncated(self, limit: int | None, side: Side) -> "Prompt":
@@ -83,8 +83,8 @@ def make_prompt(
 ) -> Prompt:
     if not isinstance(value, str):
         return Prompt(field, value)
-    encoding = model.tokenizer.encode(value, add_special_tokens)
-    return Prompt(field, encoding.ids, (value, encoding))
+    source = value, add_special_tokens
+    return Prompt(field, model.tokenizer.encode(*source).ids, source)
 
 
 def embedded_prompt(model: ServedModel, field: str, value: str | list[list[float]]) -> Prompt:

@@ -9,7 +9,7 @@ import numpy as np
 
 from logprobe.backends.step import Bitmask, Report, Sampling
 from logprobe.engine.request import Request, Update, row_keys
-from logprobe.errors import RequestError
+from logprobe.errors import RequestError, TooLongError
 from logprobe.service.model import ServedModel
 from logprobe.service.options import Options
 from logprobe.service.processors import load_processor
@@ -51,11 +51,11 @@ def check_length(model: ServedModel, prompt: Prompt, new_tokens: int) -> None:
         new_tokens
     )
     if length + new_tokens > model.context:
-        raise RequestError(
+        raise TooLongError(
             field, f"the maximum context length is {model.context} tokens, but {asked}"
         )
     if length + new_tokens > model.capacity:
-        raise RequestError(
+        raise TooLongError(
             field, f"the cache holds {model.capacity} tokens (--kv-cache-tokens), but {asked}"
         )
     check_ids(model, prompt.field, prompt.ids)
@@ -234,6 +234,7 @@ class Recipe:
             embeddings=prompt.embeddings,
             prompt_report=self.prompt_report,
             first_scored=options.first_scored,
+            following=prompt.following,
             state_positions=self._state_positions(prompt, max_tokens),
             max_tokens=max_tokens,
             min_tokens=options.min_tokens,
@@ -247,6 +248,7 @@ class Recipe:
             replace(
                 shared,
                 index=first_index + sample,
+                samples=0 if sample else self.width,
                 seed=(seed + sample) % 2**64,
                 transcript=self.transcript(prompt),
                 constraint=self._matcher.copy() if self._matcher else None,

@@ -65,7 +65,8 @@ class BeamSearch:
         self._live, self._ended = [_Beam()], list[_Beam]()
         self._results: list[Update] = []
         self._cached_tokens: int | None = None
-        self._version: str | None = None
+        # The name and the fingerprint of the weights behind the beams.
+        self._weights: tuple[str | None, str | None] | None = None
 
     def start(self, prompt: Prompt, max_tokens: int) -> list[Request]:
         recipe, options = self._recipe, self._recipe.options
@@ -102,6 +103,7 @@ class BeamSearch:
                 [*self._prompt.ids, *beam.tokens],
                 self._receive,
                 index,
+                samples=self._width if self._cached_tokens is None else 0,
                 priority=options.priority,
                 salt=options.cache_salt,
                 adapter=self._recipe.model.adapter,
@@ -118,6 +120,7 @@ class BeamSearch:
         if len(self._results) < len(self._live):
             return
         results, self._results = sorted(self._results, key=lambda result: result.index), []
+        weights = update.weight_version, update.fingerprint
         if self._cached_tokens is None:
             self._cached_tokens = update.cached_tokens
         if error := next((result.error for result in results if result.error), None):
@@ -125,13 +128,14 @@ class BeamSearch:
         elif self._job.aborted(self._number):
             self._finish("abort")
         elif (
-            len({self._version or update.weight_version, *(r.weight_version for r in results)}) > 1
+            len({self._weights or weights, *((r.weight_version, r.fingerprint) for r in results)})
+            > 1
         ):
             # Sums from two sets of weights cannot be compared, so the search begins again.
-            self._live, self._ended, self._version = [_Beam()], [], None
+            self._live, self._ended, self._weights = [_Beam()], [], None
             self._job.launch({self._number: self._round()})
         else:
-            self._version = update.weight_version
+            self._weights = weights
             self._extend(results)
             if self._live and len(self._live[0].tokens) < self._max_tokens:
                 self._job.launch({self._number: self._round()})
@@ -177,7 +181,8 @@ class BeamSearch:
             transcript.add_stop_token(tokens[-1])
         update = Update(index, tokens, cached_tokens=self._cached_tokens or 0)
         update.text, update.offsets = transcript.take(final=True)
-        update.versions = [(self._version, 0, len(tokens))] if self._version else []
+        version, update.fingerprint = self._weights or (None, None)
+        update.versions = [(version, 0, len(tokens))] if version else []
         update.stop_reason = beam.tokens[-1] if beam.ended else None
         if self._recipe.report:
             update.scores = scores = Scores.empty(len(tokens), self._shown)

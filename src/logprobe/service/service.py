@@ -41,6 +41,10 @@ class Load:
     used_tokens: int
     capacity: int
 
+    @property
+    def usage(self) -> float:
+        return self.used_tokens / self.capacity
+
 
 class Service:
     def __init__(
@@ -95,7 +99,8 @@ class Service:
                 runner = self.backend.start(model.program, model.weights, blocks)
             except (ValueError, MemoryError) as error:
                 raise ModelError(f"{model.name} cannot be started: {error}") from error
-            model.lane = scheduler.add_model(model.program, runner, model.block_bytes)
+            fingerprint = model.fingerprint_of(model.digests, self.backend)
+            model.lane = scheduler.add_model(model.program, runner, model.block_bytes, fingerprint)
             model.capacity = blocks * size
         log.info(
             "%s; cache of %d tokens (%.1f GB, taken as it fills)",
@@ -156,6 +161,7 @@ class Service:
             else:
                 groups[number] = recipe.requests(prompt, max_tokens, index, job.deliver)
             index += recipe.options.n
+        job.account.prompt_tokens = sum(len(prompt.ids) for prompt, _ in items)
         return self._start(job, views[0], groups, names, exclusive)
 
     def pool(
@@ -185,6 +191,7 @@ class Service:
             len(r.state_positions) if each_token or pooling.has_rows(model) else 1 for r in requests
         )
         self._check_reply(rows * model.program.output_size)
+        job.account.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         return self._start(job, model, {request.index: [request] for request in requests}, names)
 
     def _check_batch(self, prompts: Sequence[Prompt]) -> None:
@@ -208,6 +215,7 @@ class Service:
         names: Sequence[str],
         exclusive: bool = True,
     ) -> Job:
+        job.account.model = model.name
         with self._lock:
             if exclusive and (len(set(names)) < len(names) or not self._names.isdisjoint(names)):
                 raise RequestError("request_id", "this id is occupied by a running request")
@@ -241,13 +249,28 @@ class Service:
     def version(self, model: ServedModel) -> str:
         return self.engine.scheduler.lanes[model.lane].version
 
+    def fingerprint(self, model: ServedModel) -> str:
+        own = model.adapter.fingerprint if model.adapter else ""
+        return self.engine.scheduler.lanes[model.lane].fingerprint + own
+
     def flush_cache(self) -> None:
         self.engine.call(self.engine.scheduler.flush)
 
-    def load(self) -> Load:
-        """Read without waiting for the engine, so that it answers during a long step."""
-        scheduler, capacity = self.engine.scheduler, self.models[0].capacity
-        running = sum(len(lane.running) for lane in scheduler.lanes)
-        waiting = sum(len(lane.waiting) + len(lane.held) for lane in scheduler.lanes)
-        blocks = scheduler.cache.held_bytes // self.models[0].block_bytes
-        return Load(running, waiting, blocks * self.backend.block_tokens, capacity)
+    def load(self, model: ServedModel | None = None) -> Load:
+        """One model's, or that of all. It does not wait for the engine's step to end."""
+        scheduler, unit = self.engine.scheduler, model or self.models[0]
+        lanes = [scheduler.lanes[model.lane]] if model else scheduler.lanes
+        running = sum(len(lane.running) for lane in lanes)
+        waiting = sum(len(lane.waiting) + len(lane.held) for lane in lanes)
+        blocks = scheduler.cache.held_bytes // unit.block_bytes
+        return Load(running, waiting, blocks * self.backend.block_tokens, unit.capacity)
+
+    def adapters_in_use(self) -> tuple[list[str], list[str]]:
+        """The names of those with sequences that have begun, and of those with some that wait."""
+        sequences = list(self.engine.scheduler.sequences.values()) if self.adapters else []
+        used = {(s.request.adapter, s.timeline.started is not None) for s in sequences}
+        running, waiting = (
+            [name for name, view in self.adapters.items() if (view.adapter, begun) in used]
+            for begun in (True, False)
+        )
+        return running, waiting

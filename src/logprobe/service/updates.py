@@ -9,7 +9,13 @@ from logprobe.backends.protocol import Backend
 from logprobe.engine.loop import Engine
 from logprobe.errors import ModelError, RequestError
 from logprobe.models.definition import Definition, define
-from logprobe.models.files.checkpoint import bare_name, check_tensors, load_weights, sources_of
+from logprobe.models.files.checkpoint import (
+    Digests,
+    bare_name,
+    check_tensors,
+    load_weights,
+    sources_of,
+)
 from logprobe.models.files.hub import locate
 from logprobe.models.files.tensors import Tensor, TensorFileError
 from logprobe.service.model import ServedModel
@@ -33,13 +39,16 @@ class Staging:
                 "model", f"{model.name} has an adapter built in: serve its base instead"
             )
         self._program, self._threads = program, backend.threads
+        self.digests: Digests = {}
         self.names = {source.name for source in sources_of(program)}
         with refusing():
             self.weights = backend.allocate(program, model.dtype, model.int8)
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         with refusing():
-            load_weights(self._program, tensors, self.weights, self._threads, finite=True)
+            self.digests |= load_weights(
+                self._program, tensors, self.weights, self._threads, finite=True
+            )
 
 
 class Updater:
@@ -81,9 +90,12 @@ class Updater:
             label = version or str(self._count)
             self._session = None  # It began from weights that are now gone.
 
+            fingerprint = self._model.fingerprint_of(staging.digests, self._backend)
+
             def swap() -> None:
                 self._model.weights.swap(staging.weights)
-                self._engine.scheduler.renew(self._model.lane, label)
+                self._engine.scheduler.renew(self._model.lane, label, fingerprint)
+                self._model.digests = staging.digests
 
             self._engine.call(swap)
         return label
@@ -125,6 +137,7 @@ class Updater:
     def _stage_copy(self) -> Staging:
         staging = Staging(self._model, self._backend, self._model.program)
         staging.weights.copy_from(self._model.weights)
+        staging.digests = dict(self._model.digests)
         return staging
 
     def _own_names(self, announced: Mapping[str, Tensor]) -> list[str]:

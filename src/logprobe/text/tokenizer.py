@@ -65,6 +65,12 @@ class Tokenizer:
         return None if token is None else self.backend.token_to_id(token)
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                None, f"the text is not valid Unicode at character {error.start}"
+            ) from None
         # Only the batch form lets other threads run meanwhile.
         return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 

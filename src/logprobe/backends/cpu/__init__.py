@@ -18,6 +18,7 @@ def instruction_sets() -> list[str]:
 
 class CpuBackend:
     block_tokens = _native.BLOCK_TOKENS
+    arithmetic = "cpu 1"  # Raised whenever a kernel's bits change.
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
         supported = instruction_sets()

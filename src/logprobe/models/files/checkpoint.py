@@ -8,6 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from logprobe.backends.program import Program, Source
 from logprobe.backends.protocol import Weights
@@ -19,6 +20,8 @@ from logprobe.models.files.tensors import FLOATS, Tensor, TensorFileError, read_
 
 _PIECE_ELEMENTS = 1 << 18
 _PREFIX = re.compile(r"^((language_model|model|transformer|gpt_neox|bert|roberta)\.)+")
+# Of the values in each part of a slot, by its kind, its slot and its first row.
+Digests = dict[tuple[str, int, int], bytes]
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -77,8 +80,9 @@ def load_weights(
     weights: Weights,
     threads: int,
     finite: bool = False,
-) -> None:
+) -> Digests:
     """Writes tensors that have passed `check_tensors`. `finite` refuses NaN and infinity."""
+    digests: Digests = {}
 
     def read(source: Source, first: int, count: int) -> Floats:
         tensor, start = tensors[source.name], source.start + first
@@ -96,23 +100,30 @@ def load_weights(
 
     for slot, vector in enumerate(program.vectors):
         for row, source in given(vector.sources):
-            weights.write_vector(
-                slot, row, read(source, 0, source.count).ravel() + np.float32(vector.offset)
-            )
+            values = read(source, 0, source.count).ravel() + np.float32(vector.offset)
+            weights.write_vector(slot, row, values)
+            digests["vector", slot, row] = xxhash.xxh3_128_digest(values.data)
+
+    def piece_rows(slot: int) -> int:
+        return max(64, _PIECE_ELEMENTS // program.matrices[slot].columns // 64 * 64)
 
     pieces = []
     for slot, matrix in enumerate(program.matrices):
         for row, source in given(matrix.sources):
             # Rows that do not lie one after another have to be read all at once.
             scattered = tensors[source.name].strides or source.transposed
-            step = (
-                source.count if scattered else max(64, _PIECE_ELEMENTS // matrix.columns // 64 * 64)
-            )
+            step = source.count if scattered else piece_rows(slot)
             for first in range(0, source.count, step):
                 pieces.append((slot, row, source, first, min(step, source.count - first)))
 
     def write(slot: int, row: int, source: Source, first: int, count: int) -> None:
-        weights.write_matrix(slot, row + first, read(source, first, count))
+        values, step = read(source, first, count), piece_rows(slot)
+        weights.write_matrix(slot, row + first, values)
+        for at in range(0, count, step):  # In the same parts, however they were read.
+            part = values[at : at + step]
+            stored = np.ascontiguousarray(part.T if source.transposed else part)
+            digests["matrix", slot, row + first + at] = xxhash.xxh3_128_digest(stored.data)
 
     with ThreadPoolExecutor(min(threads, 16)) as pool:
         list(pool.map(lambda piece: write(*piece), pieces))
+    return digests

@@ -34,6 +34,7 @@ class Envelope(ABC):
         self.id, self._headers = body.identify(call, self.prefix)
         self._created = int(time.time())
         self._version: str | None = None
+        self._fingerprint: str | None = None
         self._begun: set[int] = set()
         # A search has nothing to show before it ends, so its stream is the whole reply, once.
         self._searching = options.use_beam_search or (options.best_of or 0) > options.n
@@ -66,7 +67,7 @@ class Envelope(ABC):
         return None if main_eos else update.stop_reason
 
     def _choice(self, update: Update, first: bool) -> Json:
-        self._version = update.weight_version
+        self._version, self._fingerprint = update.weight_version, update.fingerprint
         choice = self.choice(update, first) | provenance(update)
         if self.options.entropy:
             for key, scores in (
@@ -82,11 +83,12 @@ class Envelope(ABC):
             "model": self.model.name,
             "choices": choices,
             "weight_version": self._version,
+            "system_fingerprint": self._fingerprint,
         }
 
     def _reply(self, updates: list[Update]) -> Json:
         reply = self._frame(self.kind, [self._choice(update, True) for update in updates])
-        reply |= {"service_tier": None, "system_fingerprint": None, "kv_transfer_params": None}
+        reply |= {"service_tier": None, "kv_transfer_params": None}
         return reply | {"usage": self._usage.total(updates)} | self.extras(updates[0])
 
     def _events(self, update: Update) -> Iterator[Json]:

@@ -24,6 +24,12 @@ def health(call: Call) -> Response:
     return json_response({"status": "healthy"})
 
 
+@router.get("/metrics")
+def metrics(call: Call) -> Response:
+    """Prometheus metrics, under vLLM's names."""
+    return Response(call.metrics.render(), media_type="text/plain; version=0.0.4")
+
+
 @router.get("/v1/models")
 def models(call: Call) -> Json:
     """The served models under each of their names, then the adapters."""
@@ -37,6 +43,8 @@ def models(call: Call) -> Json:
             "parent": model.parent,
             "max_model_len": model.context,
             "permission": [],
+            "task": model.head.task,
+            "system_fingerprint": call.service.fingerprint(model),
         }
         for model in (*call.service.models, *call.service.adapters.values())
         for name in model.names

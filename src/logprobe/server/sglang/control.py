@@ -24,6 +24,7 @@ def model_info(call: Call) -> Json:
         "is_generation": model.head.task == "generate",
         "preferred_sampling_params": None,
         "weight_version": call.service.version(model),
+        "system_fingerprint": call.service.fingerprint(model),
         "load_format": "auto",
         "reasoning_parser": "deepseek-r1" if call.settings.reasoning else None,
         "tool_call_parser": call.settings.tool_format,
@@ -76,7 +77,7 @@ def loads(call: Call) -> Json:
         "num_used_tokens": load.used_tokens,
         "num_total_tokens": load.used_tokens,
         "max_total_num_tokens": load.capacity,
-        "token_usage": load.used_tokens / load.capacity,
+        "token_usage": load.usage,
     }
     return {"timestamp": time.time(), "version": version("logprobe"), "loads": [entry]}
 

@@ -1,0 +1,68 @@
+"""Text coloured by the probability of its tokens, for a notebook or a terminal."""
+
+import html
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# From blue for a sure token to red for a surprise, by way of no pair that colour blindness merges.
+_SCALE = ((176, 214, 245), (250, 243, 205), (250, 190, 130), (240, 125, 110))
+_NATS_A_STEP = 3.0
+_MOST_RUNS = 4000  # A notebook grows slow with more.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One token, or the several that spell one character."""
+
+    text: str
+    logprob: float
+    first: int
+
+    @property
+    def colour(self) -> tuple[int, ...]:
+        place = min(max(-self.logprob / _NATS_A_STEP, 0), len(_SCALE) - 1)
+        step = min(int(place), len(_SCALE) - 2)
+        pairs = zip(_SCALE[step], _SCALE[step + 1], strict=True)
+        return tuple(round(low + (high - low) * (place - step)) for low, high in pairs)
+
+
+def runs(text: str, offsets: Sequence[int], logprobs: Sequence[float]) -> list[Run]:
+    firsts = [i for i, offset in enumerate(offsets) if not i or offset > offsets[i - 1]]
+    ends = [*offsets, len(text)]
+    return [
+        Run(text[ends[first] : ends[last]], sum(logprobs[first:last]), first)
+        for first, last in itertools.pairwise([*firsts, len(offsets)])
+    ]
+
+
+def as_html(context: str, shown: Sequence[Run], alternatives: Sequence[str], summary: str) -> str:
+    spans = "".join(
+        f'<span style="background:rgb{run.colour};color:#111;border-radius:2px" '
+        f'title="{run.logprob:.4f}&#10;{html.escape(alternatives[run.first])}">'
+        f"{html.escape(run.text)}</span>"
+        for run in shown[:_MOST_RUNS]
+    )
+    # The classes keep a notebook from typesetting what stands between two dollar signs.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap;'
+        f'font-family:monospace">{html.escape(context)}{spans}{"…" * (len(shown) > _MOST_RUNS)}'
+        f'<br><small style="opacity:.7">{summary}</small></div>'
+    )
+
+
+def printable(text: str) -> str:
+    """With its control characters spelled out, so that a terminal does not obey them."""
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def as_ansi(shown: Sequence[Run]) -> str:
+    def painted(run: Run, line: str) -> str:
+        red, green, blue = run.colour
+        return f"\x1b[38;5;16;48;2;{red};{green};{blue}m{line}\x1b[0m" if line else ""
+
+    return "".join(
+        "\n".join(painted(run, line) for line in printable(run.text).split("\n")) for run in shown
+    )

@@ -1,0 +1,60 @@
+"""Checks the shapes in which callers and files give texts, ids and conversations."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+from logprobe.api.planner import Input
+from logprobe.errors import RequestError
+from logprobe.text.template import Message
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tensors, columns and generators as lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    listable = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    return list(value) if listable else value
+
+
+def is_batch(value: Any) -> bool:
+    """Of a `plain` value: whether it is several inputs, and not one text, ids or conversation."""
+    return isinstance(value, list) and not (value and isinstance(value[0], Integral | Mapping))
+
+
+def as_input(value: Any, field: str) -> Input:
+    value = plain(value)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and all(
+        isinstance(each, Integral) and not isinstance(each, bool) for each in value
+    ):
+        return [int(token) for token in value]
+    raise RequestError(field, f"must be text or a list of token ids, and is {value!r:.60}")
+
+
+def as_messages(value: Any, field: str = "messages") -> list[Message]:
+    """A text is one message from the user."""
+    if isinstance(value := plain(value), str):
+        return [{"role": "user", "content": value}]
+    if not (isinstance(value, list) and value and all(map(_is_message, value))):
+        raise RequestError(field, "must be a list of messages, each with a role and a content")
+    # A table gives every message the keys of all, with null where it had none.
+    return [{key: part for key, part in each.items() if part is not None} for each in value]
+
+
+def _is_message(value: Any) -> bool:
+    if not (isinstance(value, Mapping) and isinstance(value.get("role"), str)):
+        return False
+    content, calls = value.get("content"), value.get("tool_calls")
+    if calls and not (isinstance(calls, list) and all(isinstance(c, dict) for c in calls)):
+        return False
+    if isinstance(content, list):
+        return all(isinstance(part, str | dict) for part in content)
+    return isinstance(content, str) or (content is None and bool(calls))
+
+
+def answered(asked: Any, response: Any, field: str = "messages") -> list[Message]:
+    if not isinstance(response, str):
+        raise RequestError("response", f"must be text, and is {response!r:.60}")
+    return [*as_messages(asked, field), {"role": "assistant", "content": response}]

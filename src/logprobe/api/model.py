@@ -1,0 +1,275 @@
+"""`logprobe.Model`: the engine in the caller's own process."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
+
+import numpy as np
+
+from logprobe.api.inputs import answered, as_input, as_messages, is_batch, plain
+from logprobe.api.planner import Input, Planner, Sampling
+from logprobe.api.results import Choice, Generation, Perplexity, Score
+from logprobe.api.work import Work, complete
+from logprobe.backends.step import Floats
+from logprobe.errors import ModelError, RequestError
+from logprobe.service.prompts import Chat
+from logprobe.service.settings import ModelSettings, Settings
+
+Result = TypeVar("Result")
+One = str | Sequence[int]
+Many = Iterable[One]
+Conversation = str | Sequence[Mapping[str, Any]]
+
+
+class Model:
+    """A model from the hub or a folder.
+
+    Each method takes one input and returns one result, or takes a list and returns a list. An
+    input is a text or a list of token ids. A bad one raises `RequestError` before any is computed.
+    Several threads can call one model.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+        quantization: Literal["int8"] | None = None,
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        chat_template: str | None = None,
+        max_model_len: int | None = None,
+        threads: int | None = None,
+        kv_cache_tokens: int | None = None,
+        progress: bool = True,
+    ) -> None:
+        if dtype not in ("auto", "float32", "bfloat16"):
+            raise ModelError(f"dtype must be auto, bfloat16 or float32, and is {dtype!r}")
+        if quantization not in (None, "int8"):
+            raise ModelError(f"quantization must be int8 or None, and is {quantization!r}")
+        model = ModelSettings(
+            os.fspath(source),
+            dtype=dtype,
+            quantization=quantization,
+            revision=revision,
+            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            chat_template=chat_template,
+            max_model_len=max_model_len,
+        )
+        settings = Settings(threads=threads, kv_cache_tokens=kv_cache_tokens)
+        self._loaded: Planner | None = Planner(model, settings)
+        self._progress = progress
+        self._close = weakref.finalize(self, self._loaded.service.close)
+
+    @property
+    def _planner(self) -> Planner:
+        if self._loaded is None:
+            raise RequestError(None, "the model is closed")
+        return self._loaded
+
+    def close(self) -> None:
+        """Frees its threads and memory."""
+        self._close()
+        self._loaded = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if self._loaded is None:
+            return "Model(closed)"
+        model, backend = self._loaded.model, self._loaded.service.backend
+        return f"Model({model.name!r}, {model.dtype}, {backend.describe()})"
+
+    @overload
+    def score(  # type: ignore[overload-overlap]
+        self, text: One, continuation: One | None = None, *, top_logprobs: int = 0
+    ) -> Score: ...
+    @overload
+    def score(
+        self, text: One | Many, continuation: One | Many | None = None, *, top_logprobs: int = 0
+    ) -> list[Score]: ...
+    def score(self, text: Any, continuation: Any = None, *, top_logprobs: int = 0) -> Any:
+        """Scores a text's tokens after its first, or those of a continuation after the text.
+
+        One text goes with each of several continuations, and the other way round.
+        """
+        planner, top = self._planner, top_logprobs
+        if continuation is None:
+            return self._each(lambda one: planner.text(as_input(one, "text"), top), text)
+
+        def plan(context: Any, ending: Any) -> Work[Score]:
+            pair = as_input(context, "context"), [as_input(ending, "continuation")]
+            return planner.continuations(*pair, top).then(lambda scores: scores[0])
+
+        return self._each(plan, text, continuation)
+
+    @overload
+    def choose(  # type: ignore[overload-overlap]
+        self,
+        context: One,
+        choices: Many,
+        *,
+        normalize: Literal["tokens", "characters"] | None = None,
+    ) -> Choice: ...
+    @overload
+    def choose(
+        self,
+        context: Many,
+        choices: Iterable[str] | Iterable[Many],
+        *,
+        normalize: Literal["tokens", "characters"] | None = None,
+    ) -> list[Choice]: ...
+    def choose(self, context: Any, choices: Any, *, normalize: str | None = None) -> Any:
+        """The likeliest continuation, by its logprob or by that for each token or character.
+
+        Several contexts take a list of choices each, or share one list of texts.
+        """
+        if normalize not in (None, "tokens", "characters"):
+            raise RequestError("normalize", "must be tokens, characters or None")
+
+        def decide(scores: list[Score]) -> Choice:
+            sizes = [len(s.tokens if normalize == "tokens" else s.text) or 1 for s in scores]
+            values = np.array([score.logprob for score in scores]) / (sizes if normalize else 1)
+            index, weights = int(values.argmax()), np.exp(values - values.max())
+            return Choice(index, scores[index].text, values, weights / weights.sum(), scores)
+
+        def plan(one: Any, options: Any) -> Work[Choice]:
+            if not is_batch(options := plain(options)):
+                raise RequestError("choices", "must be a list of texts, or of lists of ids")
+            endings = [as_input(option, "choices") for option in options]
+            return self._planner.continuations(as_input(one, "context"), endings, 0).then(decide)
+
+        context, choices = plain(context), plain(choices)
+        if is_batch(context) and is_batch(choices) and not any(isinstance(c, str) for c in choices):
+            return self._each(plan, context, choices)
+        return self._each(lambda one: plan(one, choices), context)
+
+    @overload
+    def perplexity(  # type: ignore[overload-overlap]
+        self, text: One, *, window: int | None = None, stride: int | None = None
+    ) -> Perplexity: ...
+    @overload
+    def perplexity(
+        self, text: Many, *, window: int | None = None, stride: int | None = None
+    ) -> list[Perplexity]: ...
+    def perplexity(self, text: Any, *, window: int | None = None, stride: int | None = None) -> Any:
+        """Scores a text of any length in windows of tokens that begin `stride` apart.
+
+        By default a window is the model's context, and the stride is half a window.
+        """
+        return self._each(
+            lambda one: self._planner.windows(as_input(one, "text"), window, stride, 0), text
+        )
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: One, *, n: None = None, **sampling: Unpack[Sampling]
+    ) -> Generation: ...
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: One, *, n: int, **sampling: Unpack[Sampling]
+    ) -> list[Generation]: ...
+    @overload
+    def generate(
+        self, prompt: Many, *, n: None = None, **sampling: Unpack[Sampling]
+    ) -> list[Generation]: ...
+    @overload
+    def generate(
+        self, prompt: Many, *, n: int, **sampling: Unpack[Sampling]
+    ) -> list[list[Generation]]: ...
+    def generate(self, prompt: Any, *, n: int | None = None, **sampling: Unpack[Sampling]) -> Any:
+        """Continues a prompt. With `n`, a prompt's result is a list of that many samples.
+
+        The options are max_tokens (256 by default), temperature, top_p, top_k, min_p,
+        repetition_penalty, stop, ignore_eos, seed, json_schema, regex and top_logprobs.
+        """
+        return self._sample(lambda one: as_input(one, "prompt"), prompt, n, sampling)
+
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: Conversation, *, n: None = None, **sampling: Unpack[Sampling]
+    ) -> Generation: ...
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: Conversation, *, n: int, **sampling: Unpack[Sampling]
+    ) -> list[Generation]: ...
+    @overload
+    def chat(
+        self, messages: Iterable[Conversation], *, n: None = None, **sampling: Unpack[Sampling]
+    ) -> list[Generation]: ...
+    @overload
+    def chat(
+        self, messages: Iterable[Conversation], *, n: int, **sampling: Unpack[Sampling]
+    ) -> list[list[Generation]]: ...
+    def chat(self, messages: Any, *, n: int | None = None, **sampling: Unpack[Sampling]) -> Any:
+        """Answers a conversation, or a text from the user, with the options of `generate`."""
+        return self._sample(lambda one: Chat(as_messages(one)), messages, n, sampling)
+
+    @overload
+    def reward(  # type: ignore[overload-overlap]
+        self, prompt: Conversation | One, response: str | None = None
+    ) -> float | Floats: ...
+    @overload
+    def reward(
+        self,
+        prompt: Conversation | Iterable[Conversation | One],
+        response: str | Iterable[str] | None = None,
+    ) -> Floats: ...
+    def reward(self, prompt: Any, response: Any = None) -> Any:
+        """A reward model's raw output for a conversation, a prompt and its response, or a text.
+
+        It is a float for one input and an array for several. A head with several outputs adds an
+        axis, which NaN fills out where inputs have different numbers of steps.
+        """
+
+        def plan(one: Any, *answer: Any) -> Work[Floats]:
+            one = plain(one)
+            if answer:
+                messages = answered(one, answer[0])
+            elif isinstance(one, list) and one and isinstance(one[0], Mapping):
+                messages = as_messages(one)
+            else:
+                return self._planner.reward(as_input(one, "text"))
+            return self._planner.reward(Chat(messages, add_generation_prompt=False))
+
+        found = self._each(plan, prompt, *([] if response is None else [response]))
+        rows = found if isinstance(found, list) else [found]
+        table = np.full((len(rows), max(map(len, rows), default=1)), np.nan, np.float32)
+        for row, values in zip(table, rows, strict=True):
+            row[: len(values)] = values
+        if self._planner.model.has_one_output:
+            return table[:, 0] if rows is found else float(table[0, 0])
+        return table if rows is found else table[0]
+
+    def _sample(
+        self, read: Callable[[Any], Input | Chat], source: Any, n: int | None, sampling: Sampling
+    ) -> Any:
+        options = self._planner.recipe(1 if n is None else n, sampling).options
+
+        def plan(one: Any) -> Work[Any]:
+            work = self._planner.samples(read(one), options, sampling.get("top_logprobs", 0))
+            return work.then(lambda samples: samples[0]) if n is None else work
+
+        return self._each(plan, source)
+
+    def _each(self, plan: Callable[..., Work[Result]], *given: Any) -> Result | list[Result]:
+        """Plans one item, or those of the lists among the arguments side by side."""
+        arguments = [plain(argument) for argument in given]
+        sizes = [len(argument) for argument in arguments if is_batch(argument)]
+        if not sizes:
+            return complete([plan(*arguments)], self._progress)[0]
+        if len(set(sizes)) > 1:
+            raise RequestError(None, f"the two lists have {sizes[0]} and {sizes[1]} items")
+        columns = [each if is_batch(each) else [each] * sizes[0] for each in arguments]
+        works = []
+        for number, item in enumerate(zip(*columns, strict=True)):
+            try:
+                works.append(plan(*item))
+            except RequestError as error:
+                raise RequestError(f"{error.field or 'item'}[{number}]", error.problem) from None
+        return complete(works, self._progress)

@@ -1,0 +1,240 @@
+"""Turns one item (a text, a pair, a conversation) into work for a service."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, TypedDict, TypeVar
+
+import numpy as np
+
+from logprobe.api.results import Generation, Perplexity, Score
+from logprobe.api.work import Work
+from logprobe.backends.step import Floats, Scores
+from logprobe.engine.request import Update
+from logprobe.errors import RequestError
+from logprobe.service import pooling
+from logprobe.service.model import ServedModel
+from logprobe.service.options import Options
+from logprobe.service.prompts import Chat, Prompt, chat_prompt, check_ids, has_bos, make_prompt
+from logprobe.service.requests import Recipe, check_length
+from logprobe.service.service import Service
+from logprobe.service.settings import Limits, ModelSettings, Settings
+from logprobe.text.grammar import Grammar
+from logprobe.text.transcript import decode_prompt
+
+Input = str | list[int]
+Kind = TypeVar("Kind", bound=Score)
+DEFAULT_MAX_TOKENS = 256
+# Limits protect a server's clients from each other. A process of one's own needs none.
+_NO_LIMITS = Limits(**{limit.name: sys.maxsize for limit in fields(Limits)})
+
+
+class Sampling(TypedDict, total=False):
+    """What is left out takes the model's own default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    seed: int | None
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    top_logprobs: int
+
+
+class Planner:
+    def __init__(self, model: ModelSettings, settings: Settings) -> None:
+        self.service = Service([model], replace(settings, limits=_NO_LIMITS))
+        self.model = self.service.models[0]
+
+    def require(self, task: str) -> ServedModel:
+        if self.model.head.task != task:
+            wanted = "language model" if task == "generate" else "reward model or classifier"
+            architecture = self.model.definition.architecture
+            raise RequestError(None, f"{self.model.name} ({architecture}) is not a {wanted}")
+        return self.model
+
+    def encode(self, value: Input, field: str, first: bool = True) -> list[int]:
+        """The start of a sequence gets the tokenizer's special tokens, unless it has them."""
+        special = first and isinstance(value, str) and not has_bos(self.model, value)
+        ids = make_prompt(self.model, field, value, special).ids
+        check_ids(self.model, field, ids)
+        return ids
+
+    def opening_id(self) -> int:
+        """What stands in for an empty context."""
+        tokenizer = self.model.tokenizer
+        candidates = tokenizer.id_of(tokenizer.special_tokens.get("bos_token")), *self.model.eos_ids
+        if (found := next((token for token in candidates if token is not None), None)) is None:
+            raise RequestError("context", "it is empty, and the model has no BOS or EOS token")
+        return found
+
+    def pair(self, context: Input, continuation: Input) -> tuple[list[int], list[int]]:
+        """Divides the tokens between the two as lm-eval does."""
+        if not continuation:
+            raise RequestError("continuation", "must not be empty")
+        if context and isinstance(context, str) and isinstance(continuation, str):
+            before = self.encode(context.rstrip(), "context")
+            after = self.encode(context + continuation, "continuation")[len(before) :]
+        else:
+            before = self.encode(context, "context") if context else []
+            after = self.encode(continuation, "continuation", first=False)
+        if not before:
+            before = [self.opening_id()]
+            after = after[1:] if after[:1] == before else after
+        if not after:
+            raise RequestError(
+                "continuation", "it has no token of its own: it merges into the context's last"
+            )
+        return before, after
+
+    def raw_scores(
+        self, sequences: Sequence[tuple[list[int], int]], top: int, field: str = "text"
+    ) -> Work[list[Scores]]:
+        """Scores each list of ids from a position on."""
+        model, items = self.require("generate"), []
+        for ids, first in sequences:
+            # The last token is only ever a target, so it needs no place in the context.
+            prompt = Prompt(field, ids[:-1], following=ids[-1]) if ids[1:] else Prompt(field, ids)
+            check_length(model, prompt, 0)
+            options = Options(max_tokens=0, prompt_logprobs=top or 1, first_scored=first)
+            items.append((prompt, options))
+        return Work(
+            lambda: self.service.generate(model, items),
+            lambda updates: [u.prompt_scores for u in updates if u.prompt_scores is not None],
+            len(items),
+            sum(len(ids) for ids, _ in sequences),
+        )
+
+    def text(self, text: Input, top: int) -> Work[Score]:
+        ids = self.encode(text, "text") if text else []
+        return self.raw_scores([(ids, 1)], top).then(
+            lambda found: self._score(Score, ids, found[0], top)
+        )
+
+    def continuations(
+        self, context: Input, endings: Sequence[Input], top: int
+    ) -> Work[list[Score]]:
+        if not endings:
+            raise RequestError("choices", "must not be empty")
+        pairs = [self.pair(context, ending) for ending in endings]
+        sequences = [(before + after, len(before)) for before, after in pairs]
+        return self.raw_scores(sequences, top, "context").then(
+            lambda found: [
+                self._score(Score, ids, scores, top)
+                for (ids, _), scores in zip(sequences, found, strict=True)
+            ]
+        )
+
+    def windows(
+        self, text: Input, window: int | None, stride: int | None, top: int
+    ) -> Work[Perplexity]:
+        """Each token but the first is scored once, in the first window that reaches it."""
+        longest = min(self.model.context, self.model.capacity)
+        window = longest if window is None else window
+        stride = window // 2 if stride is None else stride
+        if not 2 <= window <= longest:
+            raise RequestError("window", f"must be from 2 to {longest}, and is {window}")
+        if not 1 <= stride <= window:
+            raise RequestError("stride", f"must be from 1 to the window, {window}, and is {stride}")
+        ids, stride = self.encode(text, "text") if text else [], min(stride, window - 1)
+        later = range(stride, len(ids) - window + stride, stride)
+        sequences = [(ids[:window], 1), *((ids[at : at + window], window - stride) for at in later)]
+        return self.raw_scores(sequences, top).then(
+            lambda found: self._score(Perplexity, ids, Scores.join(found), top)
+        )
+
+    def _score(self, kind: type[Kind], ids: list[int], scores: Scores, top: int) -> Kind:
+        text, offsets = decode_prompt(self.model.vocabulary, ids)
+        first = len(ids) - len(scores)
+        cut = [*offsets, len(text)][first]
+        own = np.array(offsets[first:], np.int32) - cut
+        return kind(text[:cut], text[cut:], offsets=own, **self._columns(ids[first:], scores, top))
+
+    def _columns(self, ids: list[int], scores: Scores, top: int) -> dict[str, Any]:
+        labels, shown = self.model.vocabulary.labels, slice(None if top < 0 else top)
+        return {
+            "token_ids": np.array(ids, np.int32),
+            "tokens": [labels[token] for token in ids],
+            "logprobs": scores.values,
+            "top_ids": scores.top_ids[:, shown],
+            "top_tokens": [[labels[i] for i in row] for row in scores.top_ids[:, shown].tolist()],
+            "top_logprobs": scores.top_values[:, shown],
+            "is_greedy": scores.top_ids[:, 0].tolist() == ids,
+        }
+
+    def recipe(self, n: int, sampling: Sampling) -> Recipe:
+        if unknown := sampling.keys() - Sampling.__annotations__.keys():
+            known = ", ".join(Sampling.__annotations__)
+            raise TypeError(f"there is no option {min(unknown)}; the options are n, {known}")
+        own: dict[str, Any] = dict(sampling)
+        schema, regex, stop = (
+            own.pop("json_schema", None),
+            own.pop("regex", None),
+            own.pop("stop", ()),
+        )
+        if schema is not None and regex is not None:
+            raise RequestError("regex", "it cannot be combined with json_schema")
+        grammar = None if regex is None else Grammar("regex", regex, "regex")
+        options = Options(
+            n=n,
+            model_defaults=True,
+            default_max_tokens=DEFAULT_MAX_TOKENS,
+            stop=[stop] if isinstance(stop, str) else stop or (),
+            grammar=grammar if schema is None else Grammar("json", schema, "json_schema"),
+            logprobs=own.pop("top_logprobs", 0) or 1,
+            **own,
+        )
+        return Recipe(self.require("generate"), self.service.settings, options)
+
+    def samples(
+        self, source: Input | Chat, options: Options, top: int = 0
+    ) -> Work[list[Generation]]:
+        """`options` are those of a `recipe`."""
+        model = self.model
+        if isinstance(source, Chat):
+            prompt = chat_prompt(model, self.service.settings, source)
+        else:
+            prompt = Prompt("prompt", self.encode(source, "prompt") if source else [])
+        wanted = options.max_tokens
+        check_length(model, prompt, 1 if wanted is None else wanted)
+
+        def finish(updates: list[Update]) -> list[Generation]:
+            context, _ = decode_prompt(model.vocabulary, prompt.ids)
+            return [
+                Generation(
+                    context,
+                    update.text,
+                    offsets=np.array(update.offsets, np.int32),
+                    finish_reason=str(update.finish_reason),
+                    seed=update.seed or 0,
+                    **self._columns(update.token_ids, update.scores, top),
+                )
+                for update in updates
+                if update.scores is not None
+            ]
+
+        return Work(
+            lambda: self.service.generate(model, [(prompt, options)]),
+            finish,
+            options.n,
+            len(prompt.ids) + options.n * (wanted or DEFAULT_MAX_TOKENS),
+        )
+
+    def reward(self, source: Input | Chat) -> Work[Floats]:
+        model = self.require("score")
+        if isinstance(source, Chat):
+            prompt = pooling.conversation_prompt(model, self.service.settings, source)
+        else:
+            prompt = pooling.input_prompt(model, "text", source)
+        check_length(model, prompt, 0)
+
+        def finish(updates: list[Update]) -> Floats:
+            assert updates[0].states is not None
+            return pooling.reward(model, updates[0].states)
+
+        return Work(lambda: self.service.pool(model, [prompt]), finish, 1, len(prompt.ids))

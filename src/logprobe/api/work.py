@@ -1,0 +1,138 @@
+"""Keeps the engine fed from a stream of items, and gives their results in order."""
+
+import queue
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from tqdm import tqdm
+
+from logprobe.engine.request import Update
+from logprobe.errors import RequestError
+from logprobe.service.job import Job
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Other = TypeVar("Other")
+# Far enough ahead that one long output does not leave the batch empty behind it.
+_MOST_SEQUENCES = 2048
+_MOST_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Work(Generic[Result]):
+    """One item, tokenized and checked. It is a job of its own, so it fails alone."""
+
+    start: Callable[[], Job]
+    finish: Callable[[list[Update]], Result]
+    sequences: int
+    tokens: int
+
+    def then(self, convert: Callable[[Result], Other]) -> "Work[Other]":
+        return Work(
+            self.start, lambda updates: convert(self.finish(updates)), self.sequences, self.tokens
+        )
+
+
+class _Feeder(Generic[Item, Result]):
+    """Reads and starts items on its own thread, so that a slow source holds back no result."""
+
+    def __init__(self, items: Iterable[Item], plan: Callable[[Item], Work[Result]]) -> None:
+        self.started: queue.SimpleQueue[
+            tuple[Item, Work[Result] | RequestError] | BaseException | None
+        ] = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._room = threading.Condition()
+        self._sequences = self._tokens = 0
+        self._stopped = False
+        threading.Thread(target=self._feed, args=(items, plan), name="feeder", daemon=True).start()
+
+    def _feed(self, items: Iterable[Item], plan: Callable[[Item], Work[Result]]) -> None:
+        try:
+            for item in items:
+                work: Work[Result] | RequestError
+                try:
+                    work = plan(item)
+                except RequestError as error:
+                    work = error
+                with self._room:
+                    self._room.wait_for(self._may_go_on)
+                    if self._stopped:
+                        return
+                    try:
+                        if isinstance(work, Work):
+                            self.jobs.put(work.start())
+                    except RequestError as error:
+                        work = error
+                    self.count(work, 1)
+                self.started.put((item, work))
+            self.started.put(None)
+        except BaseException as error:
+            self.started.put(error)
+
+    def _may_go_on(self) -> bool:
+        return self._stopped or (self._sequences < _MOST_SEQUENCES and self._tokens < _MOST_TOKENS)
+
+    def count(self, work: Work[Result] | RequestError, sign: int) -> None:
+        with self._room:
+            self._sequences += sign * (work.sequences if isinstance(work, Work) else 1)
+            self._tokens += sign * (work.tokens if isinstance(work, Work) else 0)
+            self._room.notify()
+
+    def stop(self) -> None:
+        with self._room:
+            self._stopped = True
+            self._room.notify()
+        while not self.jobs.empty():
+            self.jobs.get().abort()
+
+
+def in_order(
+    items: Iterable[Item],
+    plan: Callable[[Item], Work[Result]],
+    progress: Callable[[int], object] = int,
+) -> Generator[tuple[Item, Result | RequestError], None, None]:
+    """Each item with its result or refusal. Closing this ends the work that is under way."""
+    feeder = _Feeder(items, plan)
+    try:
+        while (entry := feeder.started.get()) is not None:
+            if isinstance(entry, BaseException):
+                raise entry
+            item, work = entry
+            result: Result | RequestError
+            try:
+                if isinstance(work, Work):
+                    result = work.finish(feeder.jobs.get().wait(progress))
+                else:
+                    result = work
+            except RequestError as error:
+                result = error
+            feeder.count(work, -1)
+            yield item, result
+    finally:
+        feeder.stop()
+
+
+def progress_bar(total: int | None, unit: str, wanted: bool = True, done: int = 0) -> Any:
+    """It shows once work has lasted two seconds, and only where somebody is looking."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(
+        total=total, initial=done, unit=unit, delay=2, leave=False, disable=not (wanted and watched)
+    )
+
+
+def complete(works: Sequence[Work[Result]], progress: bool) -> list[Result]:
+    """All the results. The first failure is raised."""
+    results = []
+    with (
+        progress_bar(sum(work.sequences for work in works), " sequences", progress) as bar,
+        closing(in_order(works, lambda work: work, bar.update)) as outcomes,
+    ):
+        for _, result in outcomes:
+            if isinstance(result, RequestError):
+                raise result
+            results.append(result)
+    return results

@@ -1,0 +1,1 @@
+"""Jobs over files: rows in, the same rows with more fields out."""

@@ -1,0 +1,150 @@
+"""Opens a file, a folder of shards or standard input, and tells its encoding and format."""
+
+import codecs
+import gzip
+import io
+import logging
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from logprobe.batch import parquet
+from logprobe.batch.json_rows import read_json
+from logprobe.batch.rows import Columns, FileError, Row
+from logprobe.batch.table_rows import find_header, read_table
+
+log = logging.getLogger(__name__)
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
+EXTENSIONS: dict[str, Format] = {
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_FOREIGN = {
+    b"PK\x03\x04": "a workbook or a zip archive: save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an old Office file: save it as CSV",
+    b"%PDF-": "a PDF file: save its text first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it into a pipe",
+    b"\xfd7zXZ\x00": "compressed with xz: unpack it into a pipe",
+}
+_SAMPLE_BYTES = 1 << 16
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*(\{|"|\]\s*$))')
+# Bytes that cannot be decoded become this, so that their row fails alone. No decoder yields it.
+_UNDECODED = "\udcff"
+codecs.register_error("logprobe-mark", lambda error: (_UNDECODED, error.end))
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path | None  # None for standard input.
+    columns: Columns
+    format: Format | None = None
+    encoding: str | None = None
+    label: str | None = None  # Its name in messages, if not its path.
+
+    def files(self) -> list[Path]:
+        if self.path is None or not self.path.is_dir():
+            return [self.path] if self.path else []
+        shards = sorted(
+            file
+            for file in self.path.rglob("*")
+            if file.is_file()
+            and not any(part.startswith((".", "_")) for part in file.relative_to(self.path).parts)
+            and (self.format or _suffix(file) in (*EXTENSIONS, ".txt"))
+        )
+        if not shards:
+            raise FileError(f"{self.path} has no file that ends in {', '.join(EXTENSIONS)} or .txt")
+        return shards
+
+    def rows(self, notes: bool = False) -> Iterator[Row]:
+        """`notes` logs what had to be guessed, which one pass over the file should."""
+        files: Sequence[Path | None] = self.files()
+        for file in files or [None]:
+            name = self.label or (str(file) if file else "standard input")
+            try:
+                # Not sys.stdin, whose lock a waiting thread would hold as the interpreter exits.
+                with open(file or 0, "rb", _SAMPLE_BYTES, closefd=bool(file)) as stream:
+                    yield from self._read(stream, file, name, notes)
+            except (OSError, EOFError, zlib.error, UnicodeError) as error:
+                reason = getattr(error, "strerror", None) or error
+                raise FileError(f"{name} cannot be read: {reason}") from error
+
+    def _read(self, stream: Any, file: Path | None, name: str, notes: bool) -> Iterator[Row]:
+        if stream.peek().startswith(b"\x1f\x8b"):
+            stream = io.BufferedReader(gzip.GzipFile(fileobj=stream), _SAMPLE_BYTES)
+        head, named = (
+            stream.peek(),
+            self.format or (EXTENSIONS.get(_suffix(file)) if file else None),
+        )
+        for magic, kind in _FOREIGN.items():
+            if head.startswith(magic):
+                raise FileError(f"{name} is {kind}")
+        if named == "parquet" or head.startswith(b"PAR1\x15"):
+            yield from parquet.read(stream, name)
+            return
+        encoding = _encoding(head, self.encoding)
+        chosen = named or self._guess(head.decode(encoding, "ignore"), file)
+        if notes and chosen != named and chosen in ("csv", "text") and not file:
+            log.info("reading %s as %s (--format says otherwise)", name, chosen)
+        text = io.TextIOWrapper(stream, encoding, "logprobe-mark", newline="")
+        if chosen == "text":
+            rows = _read_lines(text, name, self.columns.plain_name())
+        elif chosen in ("csv", "tsv"):
+            rows = read_table(text, name, self.columns, "\t" if chosen == "tsv" else ",", notes)
+        else:
+            rows = read_json(text, name, self.columns)
+        problem = f"it is not valid {encoding}: name the file's own, as in --encoding cp1252"
+        for row in rows:
+            yield replace(row, problem=problem) if _has_undecoded(row.fields) else row
+
+    def _guess(self, sample: str, file: Path | None) -> Format:
+        if _JSON_START.match(sample):
+            return "json"
+        header = find_header(sample.splitlines(), self.columns, ",")
+        if header is None:
+            return "text"
+        # One word on a line is only a header where nothing says that the file is plain text.
+        alone = header.line == 1 and not (file and _suffix(file) == ".txt")
+        return "csv" if alone or (len(header.names) > 1 and header.fits_next_line) else "text"
+
+
+def _suffix(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def _encoding(head: bytes, named: str | None) -> str:
+    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
+        return marked
+    if named:
+        try:
+            "a".encode(named)
+        except LookupError:
+            raise FileError(f"--encoding: there is no encoding {named}") from None
+        return named
+    # With no mark, UTF-16 shows in the zero half of its ASCII characters.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(len(head) // 16, 4 * min(even, odd), 1):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def _has_undecoded(fields: dict[str, Any]) -> bool:
+    return repr(_UNDECODED)[1:-1] in repr(fields).replace("\\\\", "")
+
+
+def _read_lines(lines: Iterator[str], name: str, column: str) -> Iterator[Row]:
+    for number, line in enumerate(lines, start=1):
+        if line.strip():
+            yield Row(f"{name}:{number}", {column: line.rstrip("\r\n")})

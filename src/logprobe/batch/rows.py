@@ -1,0 +1,76 @@
+"""A row of an input file, and how its columns are found."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from logprobe.errors import RequestError
+
+Fields = dict[str, Any]
+
+
+class FileError(Exception):
+    """A whole file cannot be read or written."""
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # For messages: the file and the line.
+    fields: Fields = field(default_factory=dict)
+    problem: str | None = None  # Why it cannot be read.
+    from_table: bool = False  # Then every value is the text of a cell.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The sets of roles that a command can read, in order of preference, and their names."""
+
+    layouts: Sequence[tuple[str, ...]]
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+    def usable(self) -> list[tuple[str, ...]]:
+        """Naming a column rules out the layouts that do not read it."""
+        return [layout for layout in self.layouts if self.renamed.keys() <= set(layout)]
+
+    def name(self, role: str) -> str:
+        return self.renamed.get(role, role)
+
+    def plain_name(self) -> str:
+        """The field that a bare text goes into."""
+        for layout in self.usable():
+            if layout[0] in ("text", "prompt") and len(layout) == 1:
+                return self.name(layout[0])
+        raise FileError(f"plain text has no columns, and this needs {self.wanted()}")
+
+    def wanted(self) -> str:
+        return ", or ".join(" and ".join(map(self.name, layout)) for layout in self.usable())
+
+    def fit(self, names: Iterable[str]) -> bool:
+        given = {_loose(name) for name in names}
+        return any(all(_loose(self.name(r)) in given for r in layout) for layout in self.usable())
+
+    def pick(self, row: Row) -> Fields:
+        """The values of the first layout that the row fills, by role."""
+        filled = [name for name, value in row.fields.items() if value is not None]
+        # A table cannot tell an empty text from none, so layouts with no empty cell come first.
+        written = [name for name in filled if not row.from_table or row.fields[name]]
+        for names in (written, filled):
+            for layout in self.usable():
+                found = {role: _find(self.name(role), names) for role in layout}
+                if None not in found.values():
+                    return {role: row.fields[str(name)] for role, name in found.items()}
+        present = ", ".join(filled) or "nothing"
+        raise RequestError(None, f"the row needs {self.wanted()}, and has {present:.200}")
+
+
+def _loose(name: str) -> str:
+    return name.strip().strip("\ufeff").casefold()
+
+
+def _find(name: str, names: Collection[str]) -> str | None:
+    if name in names:
+        return name
+    similar = [each for each in names if _loose(each) == _loose(name)]
+    if len(similar) > 1:
+        raise RequestError(name, f"it could be {similar[0]!r} or {similar[1]!r}")
+    return similar[0] if similar else None

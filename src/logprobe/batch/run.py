@@ -1,0 +1,163 @@
+"""A whole job: from a source, through a model, to standard output or a file."""
+
+import itertools
+import logging
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from logprobe.api.colours import printable
+from logprobe.api.planner import Planner
+from logprobe.api.work import progress_bar
+from logprobe.batch import terminal, writing
+from logprobe.batch.encoding import as_json
+from logprobe.batch.journal import Journal
+from logprobe.batch.reading import Source
+from logprobe.batch.rows import FileError, Row
+from logprobe.batch.tasks import Numbered, Outcome, Task, Worker
+from logprobe.service.settings import ModelSettings, Settings
+
+log = logging.getLogger(__name__)
+Result = tuple[Row, Outcome]
+
+
+class Executor(Protocol):
+    """Where rows are computed."""
+
+    fingerprint: str
+
+    def run(self, task: Task, rows: Iterable[Numbered]) -> Generator[Result, None, None]: ...
+
+    def close(self) -> None: ...
+
+
+class InProcess:
+    def __init__(self, model: ModelSettings, settings: Settings) -> None:
+        self._planner = Planner(model, settings)
+        self.fingerprint = self._planner.service.fingerprint(self._planner.model)
+
+    def run(self, task: Task, rows: Iterable[Numbered]) -> Generator[Result, None, None]:
+        return Worker(self._planner, task).run(rows)
+
+    def close(self) -> None:
+        self._planner.service.close()
+
+
+@dataclass
+class Job:
+    task: Task
+    model: ModelSettings
+    source: Source
+    start: Callable[[], Executor]
+    output: Path | None = None
+    best: bool = False
+    bad_rows: int = 0
+
+    def run(self) -> None:
+        with ExitStack() as stack:
+            if self.output is None:
+                self._to_standard_output(stack)
+            else:
+                self._to_file(self.output, stack)
+
+    def _seed(self) -> int:
+        return secrets.randbits(48) if self.task.seed is None else self.task.seed
+
+    def _to_standard_output(self, stack: ExitStack) -> None:
+        rows = self.source.rows(notes=True)
+        # A file that cannot be read fails before the model loads. A pipe may be slow to begin.
+        first = list(itertools.islice(rows, 1)) if self.source.path else []
+        executor = stack.enter_context(closing(self.start()))
+        task, watched = replace(self.task, seed=self._seed()), sys.stdout.isatty()
+        results = executor.run(task, enumerate(itertools.chain(first, rows)))
+        stack.enter_context(closing(results))
+        bar = stack.enter_context(progress_bar(None, " rows", wanted=not watched))
+        for row, outcome in self._chosen(self._reported(results, bar)):
+            if watched:
+                text = terminal.describe(row, outcome)
+            else:
+                text = "".join(f"{as_json(each)}\n" for each in writing.joined([(row, outcome)]))
+            sys.stdout.buffer.write(text.encode(errors="replace"))
+            sys.stdout.buffer.flush()
+
+    def _to_file(self, output: Path, stack: ExitStack) -> None:
+        """Only the added fields are kept as progress. The rows are read again at the end."""
+        writing.output_format(output)
+        source = self._repeatable(stack)
+        if source.path and source.path.resolve() in (output.resolve(), *output.resolve().parents):
+            raise FileError(f"{output} would overwrite the input, or become part of it")
+        total = sum(1 for _ in source.rows(notes=True))
+        journal, finished = Journal(output), False
+        try:
+            executor = stack.enter_context(closing(self.start()))
+            seed = journal.begin(self._settings(executor), self._seed())
+            if done := journal.resume(source.rows()):
+                log.info("going on after %d of %d rows, from %s", done, total, journal.path)
+                earlier = (outcome.problem for _, outcome in journal.results(source.rows()))
+                self.bad_rows += sum(map(bool, earlier))
+            rest = itertools.islice(enumerate(source.rows()), done, None)
+            with (
+                closing(executor.run(replace(self.task, seed=seed), rest)) as results,
+                progress_bar(total, " rows", done=done) as bar,
+            ):
+                for row, outcome in self._reported(results, bar):
+                    journal.add(row, outcome)
+            writing.write(output, lambda: self._chosen(journal.results(source.rows())), source)
+            finished = True
+        finally:
+            journal.close(delete=finished)
+
+    def _repeatable(self, stack: ExitStack) -> Source:
+        path = self.source.path
+        if path and (path.is_file() or path.is_dir() or not path.exists()):
+            return self.source
+        copy = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "input"
+        with open(path or 0, "rb", closefd=bool(path)) as piped, copy.open("wb") as file:
+            shutil.copyfileobj(piped, file)
+        return replace(self.source, path=copy, label=str(path or "standard input"))
+
+    def _settings(self, executor: Executor) -> dict[str, Any]:
+        """All that decides a row's result."""
+        task, model = asdict(self.task), self.model
+        text = {"tokenizer": model.tokenizer, "chat_template": model.chat_template}
+        return {**task.pop("sampling"), **task, "model": executor.fingerprint, **text}
+
+    def _reported(self, results: Iterable[Result], bar: Any) -> Iterator[Result]:
+        empty = not bar.n
+        for row, outcome in results:
+            empty = False
+            if outcome.problem:
+                self.bad_rows += 1
+                bar.write(printable(f"{row.place}: {outcome.problem}"), file=sys.stderr)
+            bar.update()
+            yield row, outcome
+        if empty:
+            log.warning("the input has no rows")
+
+    def _chosen(self, results: Iterable[Result]) -> Iterable[Result]:
+        """With `best`, the row with the highest reward in each run of answers to one prompt."""
+        if not self.best:
+            return results
+
+        def groups() -> Iterator[tuple[int, Result]]:
+            number, before = 0, None
+            for row, outcome in results:
+                prompt = self.task.shared_part(row)
+                if prompt is not None:  # A row that cannot be read does not divide its neighbours.
+                    number += prompt != before or row.fields.get("sample") in (0, "0")
+                    before = prompt
+                yield number, (row, outcome)
+
+        def merit(entry: tuple[int, Result]) -> float:
+            added = entry[1][1].added
+            reward = added[0]["reward"] if added else -float("inf")
+            return float(reward[-1] if isinstance(reward, list) else reward)
+
+        runs = itertools.groupby(groups(), key=lambda entry: entry[0])
+        return (max(run, key=merit)[1] for _, run in runs)

@@ -1,0 +1,199 @@
+"""What each command reads from a row, and what it adds."""
+
+import ast
+import hashlib
+import json
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from logprobe.api.inputs import answered, as_input, as_messages, is_batch
+from logprobe.api.planner import Input, Planner, Sampling
+from logprobe.api.results import Generation, Score
+from logprobe.api.work import Work, in_order
+from logprobe.backends.step import Floats
+from logprobe.batch.encoding import as_json
+from logprobe.batch.rows import Columns, Fields, Row
+from logprobe.errors import RequestError, TooLongError
+from logprobe.service.prompts import Chat
+
+Command = Literal["score", "generate", "reward"]
+_LAYOUTS: dict[Command, list[tuple[str, ...]]] = {
+    "score": [("context", "continuation"), ("context", "choices"), ("text",)],
+    "generate": [("messages",), ("prompt",)],
+    "reward": [("messages", "response"), ("messages",), ("prompt", "response")],
+}
+Numbered = tuple[int, Row]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    added: list[Fields]  # For each row of output.
+    problem: str | None = None
+    shown: list[Score] = field(default_factory=list)  # For a terminal.
+
+
+@dataclass(frozen=True)
+class Task:
+    command: Command
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    per_token: bool = False
+    top_logprobs: int = 0
+    stride: int | None = None
+    chat: bool = False  # Whether a prompt is a message from the user.
+    n: int = 1
+    sampling: Sampling = field(default_factory=lambda: Sampling())
+    seed: int | None = None
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(_LAYOUTS[self.command], self.renamed)
+
+    def shared_part(self, row: Row) -> str | None:
+        """Equal for rows that have one context, or that answer one prompt."""
+        try:
+            values = self.columns.pick(row)
+            if "messages" not in values:
+                return as_json(values.get("context", values.get("prompt", values.get("text"))))
+            messages = as_messages(_structure(values, "messages"))
+        except RequestError:
+            return None
+        return as_json(messages[:-1] if messages[-1]["role"] == "assistant" else messages)
+
+
+def row_seed(seed: int, number: int) -> int:
+    """Hashed, since sample j adds j to it. It has 48 bits, so that a spreadsheet holds it."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:6])
+
+
+def _structure(values: Fields, role: str) -> Any:
+    """A list, which a cell holds as JSON or as pandas writes it."""
+    if not isinstance(text := values[role], str):
+        return text
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text), list):
+            return parsed
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # Python reads numpy's ['a' 'b'] as one text, so it must also write the cell back.
+        if (
+            isinstance(parsed := ast.literal_eval(text.strip()), list)
+            and repr(parsed) == text.strip()
+        ):
+            return parsed
+    raise RequestError(role, f"must be a list in JSON, and is {text!r:.60}")
+
+
+class Worker:
+    """Carries out a task on one model."""
+
+    def __init__(self, planner: Planner, task: Task) -> None:
+        self._planner, self._task = planner, task
+        planner.require("score" if task.command == "reward" else "generate")
+        # Settings that would fail every row are refused once, here.
+        if task.command != "reward":
+            own: Sampling = task.sampling | {"top_logprobs": task.top_logprobs}
+            self._options = planner.recipe(task.n, own).options
+        if task.stride is not None:
+            planner.windows([0], None, task.stride, 0)
+
+    def run(self, rows: Iterable[Numbered]) -> Generator[tuple[Row, Outcome], None, None]:
+        with closing(in_order(rows, self._plan)) as results:
+            for (_, row), result in results:
+                if failure := self._planner.service.engine.failure:  # No fault of the row's.
+                    raise failure
+                yield row, Outcome([], str(result)) if isinstance(result, RequestError) else result
+
+    def _plan(self, numbered: Numbered) -> Work[Outcome]:
+        number, row = numbered
+        if row.problem:
+            raise RequestError(None, row.problem)
+        values = self._task.columns.pick(row)
+        if self._task.command == "score":
+            return self._score(values)
+        if self._task.command == "generate":
+            return self._generate(values, number)
+        return self._reward(values)
+
+    def _score(self, values: Fields) -> Work[Outcome]:
+        planner, top, stride = self._planner, self._task.top_logprobs, self._task.stride
+
+        def one(score: Score) -> Outcome:
+            return Outcome([self._numbers(score)], shown=[score])
+
+        def several(scores: list[Score]) -> Outcome:
+            each = [self._numbers(score) for score in scores]
+            best = max(range(len(scores)), key=lambda index: scores[index].logprob)
+            lists = {name: [fields[name] for fields in each] for name in each[0]}
+            return Outcome([lists | {"best": best}], shown=scores)
+
+        if "text" in values:
+            text = as_input(values["text"], "text")
+            if stride:
+                return planner.windows(text, None, stride, top).then(one)
+            try:
+                return planner.text(text, top).then(one)
+            except TooLongError as error:
+                raise RequestError(None, f"{error}; --stride scores a text in windows") from None
+        context = as_input(values["context"], "context")
+        if "continuation" in values:
+            ending = as_input(values["continuation"], "continuation")
+            return planner.continuations(context, [ending], top).then(lambda found: one(found[0]))
+        if not is_batch(choices := _structure(values, "choices")):
+            raise RequestError("choices", f"must be a list of texts, and is {choices!r:.60}")
+        endings = [as_input(choice, "choices") for choice in choices]
+        return planner.continuations(context, endings, top).then(several)
+
+    def _generate(self, values: Fields, number: int) -> Work[Outcome]:
+        source: Input | Chat
+        if "messages" in values:
+            source = Chat(as_messages(_structure(values, "messages")))
+        elif self._task.chat or _holds_messages(values["prompt"]):
+            source = Chat(as_messages(values["prompt"], "prompt"))
+        else:
+            source = as_input(values["prompt"], "prompt")
+
+        def outcome(samples: list[Generation]) -> Outcome:
+            added = [
+                {"sample": index, "response": sample.text, "finish_reason": sample.finish_reason}
+                | {"seed": sample.seed, **self._numbers(sample)}
+                for index, sample in enumerate(samples)
+            ]
+            return Outcome(added, shown=list(samples))
+
+        options = replace(self._options, seed=row_seed(self._task.seed or 0, number))
+        return self._planner.samples(source, options, self._task.top_logprobs).then(outcome)
+
+    def _reward(self, values: Fields) -> Work[Outcome]:
+        if "prompt" in values:
+            messages = answered(values["prompt"], values["response"], "prompt")
+        else:
+            messages = as_messages(_structure(values, "messages"))
+            if "response" in values and messages[-1]["role"] != "assistant":
+                messages = answered(messages, values["response"])
+            elif "response" in values and messages[-1].get("content") != values["response"]:
+                raise RequestError("response", "the messages already end in another answer")
+
+        def outcome(found: Floats) -> Outcome:
+            alone = self._planner.model.has_one_output
+            return Outcome([{"reward": float(found[0]) if alone else found.tolist()}])
+
+        return self._planner.reward(Chat(messages, add_generation_prompt=False)).then(outcome)
+
+    def _numbers(self, score: Score) -> Fields:
+        fields: Fields = {
+            "logprob": score.logprob,
+            "token_count": score.token_count,
+            "perplexity": score.perplexity,
+            "is_greedy": score.is_greedy,
+        }
+        if self._task.per_token or self._task.top_logprobs:
+            fields |= {"tokens": score.tokens, "token_ids": score.token_ids.tolist()}
+            fields["token_logprobs"] = score.logprobs.tolist()
+        if self._task.top_logprobs:
+            fields |= {"top_tokens": score.top_tokens, "top_logprobs": score.top_logprobs.tolist()}
+        return fields
+
+
+def _holds_messages(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)

@@ -1,0 +1,97 @@
+"""Joins rows with what was added to them, and writes them to a file."""
+
+import csv
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TextIO
+
+from logprobe.batch import parquet
+from logprobe.batch.encoding import as_json, as_text
+from logprobe.batch.reading import EXTENSIONS, Format, Source
+from logprobe.batch.rows import Fields, FileError, Row
+from logprobe.batch.tasks import Outcome
+
+Results = Iterable[tuple[Row, Outcome]]
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+
+
+def additions(row: Row, outcome: Outcome) -> list[Fields]:
+    """Where a row already has one of the new names, all of them end in the first free number."""
+    added = outcome.added or [{"error": outcome.problem}]
+    suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
+    suffix = next(s for s in suffixes if not any(name + s in row.fields for name in added[0]))
+    return [{name + suffix: value for name, value in fields.items()} for fields in added]
+
+
+def joined(results: Results) -> Iterator[Fields]:
+    return (row.fields | added for row, outcome in results for added in additions(row, outcome))
+
+
+def output_format(path: Path) -> Format:
+    if (found := EXTENSIONS.get(path.suffix.lower())) is None:
+        raise FileError(f"the output's name must end in {', '.join(EXTENSIONS)}, and is {path}")
+    if path.is_dir():
+        raise FileError(f"{path} is a folder")
+    if found == "parquet":
+        parquet.library()
+    return found
+
+
+def write(path: Path, results: Callable[[], Results], source: Source) -> None:
+    """The file appears whole or not at all. A table takes several passes over the results."""
+    kind, draft = output_format(path), path.with_name(f".{path.name}.writing")
+    try:
+        if kind == "parquet":
+            known = parquet.stored_types(source.files())
+            parquet.write(draft, lambda: joined(results()), _names(results()), known)
+        else:
+            with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
+                if kind in ("csv", "tsv"):
+                    _write_table(file, results, "," if kind == "csv" else "\t")
+                else:
+                    _write_json(file, joined(results()), as_array=kind == "json")
+        with draft.open("rb") as written:  # The progress file is deleted next.
+            os.fsync(written.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _names(results: Results) -> list[str]:
+    own: Fields = {}
+    added: Fields = {}
+    errors: Fields = {}
+    for row, outcome in results:
+        own |= row.fields
+        (added if outcome.added else errors).update(additions(row, outcome)[0])
+    return list(own | added | errors)
+
+
+def _write_json(file: TextIO, rows: Iterable[Fields], as_array: bool) -> None:
+    if not as_array:
+        file.writelines(f"{as_json(row)}\n" for row in rows)
+        return
+    file.write("[")
+    file.writelines(f"{',' * bool(number)}\n{as_json(row)}" for number, row in enumerate(rows))
+    file.write("\n]\n")
+
+
+def _cell(value: object) -> str:
+    """A spreadsheet would run a text that looks like a formula."""
+    text = as_text(value)
+    return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) else text
+
+
+def _write_table(file: TextIO, results: Callable[[], Results], delimiter: str) -> None:
+    writer, names = csv.writer(file, delimiter=delimiter), _names(results())
+    if names:
+        writer.writerow(map(_cell, names))
+    for row, outcome in results():
+        # What was a cell already goes back as it came.
+        own = {name: v if row.from_table else _cell(v) for name, v in row.fields.items()}
+        for added in additions(row, outcome):
+            cells = own | {name: _cell(value) for name, value in added.items()}
+            writer.writerow(cells.get(name, "") for name in names)

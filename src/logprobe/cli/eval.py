@@ -1,0 +1,32 @@
+"""logprobe eval"""
+
+import importlib
+import sys
+
+import typer
+
+from logprobe.cli import values
+from logprobe.errors import ModelError, RequestError
+
+# Everything after the command's name is lm-eval's, --help included.
+SETTINGS = {
+    "allow_extra_args": True,
+    "ignore_unknown_options": True,
+    "help_option_names": [],
+    "token_normalize_func": None,
+}
+
+
+def evaluate(context: typer.Context) -> None:
+    """Run lm-eval's command line, with the model `logprobe` registered and as the default."""
+    arguments = list(context.args)
+    with values.reporting(RequestError):
+        try:
+            importlib.import_module("logprobe.integrations.harness")
+        except ModuleNotFoundError as error:
+            raise ModelError(f"{error}: install logprobe's [eval] extra") from error
+        flags = {argument.partition("=")[0] for argument in arguments}
+        if flags & {"--model_args", "-a"} and not flags & {"--model", "-M", "--config", "-C"}:
+            arguments += ["--model", "logprobe"]
+        sys.argv = ["logprobe eval", *arguments]
+        importlib.import_module("lm_eval.__main__").cli_evaluate()

@@ -1,0 +1,168 @@
+"""An in-process model for lm-evaluation-harness, which follows its `hf` model's rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import lm_eval.models  # noqa: F401 (It must list its own models before ours joins them.)
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from logprobe.api.model import Model
+from logprobe.api.results import Generation
+from logprobe.api.work import Work, complete
+from logprobe.backends.step import Scores
+from logprobe.errors import RequestError
+from logprobe.service.prompts import Chat, has_bos, render_chat
+
+Pair = tuple[list[int], list[int]]
+# lm-eval passes these to every model. The engine makes its own batches, and runs no model's code.
+_IGNORED = ("batch_size", "max_batch_size", "trust_remote_code", "device")
+
+
+@register_model("logprobe")
+class HarnessModel(TemplateLM):  # type: ignore[misc]
+    """`pretrained` is a `Model`, or a name or folder that goes with `Model`'s arguments."""
+
+    def __init__(
+        self,
+        pretrained: str | Model,
+        *,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        seed: int = 1234,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        options = {key: value for key, value in options.items() if key not in _IGNORED}
+        self._model = pretrained if isinstance(pretrained, Model) else Model(pretrained, **options)
+        self._planner = self._model._planner
+        self._served = self._planner.require("generate")
+        self.max_length = max_length or min(self._served.context, self._served.capacity)
+        self._max_gen_toks, self._add_bos, self._prefix = (
+            max_gen_toks,
+            add_bos_token,
+            prefix_token_id,
+        )
+        self._think_end, self._seed = think_end_token, seed
+        self._variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._served.eos_ids[0]
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._planner.opening_id() if self._prefix is None else self._prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._served.name.replace("/", "__")
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise ValueError("name another template with --model_args chat_template=FILE")
+        return self._served.templates.get("default") if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        def render(messages: list[dict[str, str]]) -> str:
+            chat = Chat(
+                messages,
+                add_generation_prompt,
+                not add_generation_prompt,
+                variables=self._variables,
+            )
+            return render_chat(self._served, self._planner.service.settings, chat)
+
+        try:
+            return render(chat_history)
+        except RequestError:  # Some templates refuse a system message.
+            return render([message for message in chat_history if message["role"] != "system"])
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        if add_special_tokens is None:
+            add_special_tokens = self._add_bos is not False and not has_bos(self._served, string)
+        return self._served.tokenizer.encode(string, add_special_tokens).ids
+
+    def _likelihoods(self, pairs: Sequence[Pair], progress: bool) -> list[tuple[float, bool]]:
+        def plan(context: list[int], ending: list[int]) -> Work[tuple[float, bool]]:
+            if not 0 < len(ending) <= self.max_length:
+                raise ValueError(f"a continuation has {len(ending)} of {self.max_length} tokens")
+            ids = (context + ending)[-self.max_length - 1 :]
+
+            def total(found: list[Scores]) -> tuple[float, bool]:
+                # Added in order, as the harness adds up a server's reply.
+                return sum(found[0].values.tolist()), found[0].top_ids[:, 0].tolist() == ending
+
+            return self._planner.raw_scores([(ids, len(ids) - len(ending))], 1).then(total)
+
+        # Sorted, sequences that share a prefix come together, however small the cache is.
+        order = sorted(range(len(pairs)), key=pairs.__getitem__)
+        results = dict(
+            zip(order, complete([plan(*pairs[i]) for i in order], progress), strict=True)
+        )
+        return [results[number] for number in range(len(pairs))]
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        results = self._likelihoods([request[1:] for request in requests], not disable_tqdm)
+        for request, result in zip(requests, results, strict=True):
+            self.cache_hook.add_partial("loglikelihood", request[0], result)
+        return results
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        texts = [
+            [
+                make_disjoint_window(window)
+                for window in get_rolling_token_windows(
+                    self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
+                )
+            ]
+            for request in requests
+        ]
+        found = iter(self._likelihoods([w for text in texts for w in text], not disable_tqdm))
+        totals = [sum(next(found)[0] for _ in text) for text in texts]
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        texts = complete(
+            [self._generation(*request.args) for request in requests], not disable_tqdm
+        )
+        for request, text in zip(requests, texts, strict=True):
+            self.cache_hook.add_partial("generate_until", request.args, text)
+        return texts
+
+    def _generation(self, context: str, arguments: dict[str, Any]) -> Work[str]:
+        self._seed += 1  # A task's repeats of one request must differ.
+        sampling: Any = dict(normalize_gen_kwargs(arguments, self._max_gen_toks))
+        until, most = [stop for stop in sampling.pop("until") if stop], sampling.pop("max_gen_toks")
+        if most >= self.max_length:
+            raise ValueError(f"max_gen_toks is {most}, and the context holds {self.max_length}")
+        if not sampling.pop("do_sample"):
+            sampling["temperature"] = 0
+        if sampling.get("num_beams") == 1:
+            del sampling["num_beams"]
+        # A stop string inside the reasoning must not end the answer before it begins.
+        own = {"max_tokens": most, "stop": () if self._think_end else until, "seed": self._seed}
+        options = self._planner.recipe(1, own | sampling).options
+
+        def cut(samples: list[Generation]) -> str:
+            return str(postprocess_generated_text(samples[0].text, until, self._think_end))
+
+        ids = self.tok_encode(context)[most - self.max_length :] or [self.prefix_token_id]
+        return self._planner.samples(ids, options).then(cut)
