@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,8 +33,10 @@ class Launched:
 
 
 @contextmanager
-def launch(*arguments: str) -> Iterator[Launched]:
-    command = [sys.executable, "-m", "logprobe", "serve", "--port", "0", *arguments]
+def launch(
+    *arguments: str, program: Sequence[str] = (sys.executable, "-m", "logprobe")
+) -> Iterator[Launched]:
+    command = [*program, "serve", "--port", "0", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = ""

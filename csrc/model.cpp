@@ -71,6 +71,18 @@ void Model::release(int block) {
   cache_.release(block);
 }
 
+std::span<const std::byte> Model::read_block(int block) const {
+  require(block >= 0 && block < cache_.blocks, "no such block");
+  return {cache_.block(block), cache_.block_bytes};
+}
+
+void Model::write_block(int block, std::span<const std::byte> content) {
+  require(content.size() == read_block(block).size(), "a block has the wrong size");
+  std::memcpy(cache_.block(block), content.data(), content.size());
+  // Summaries hold token ids, which are never taken on trust.
+  for (int i = 0; i < kBlockTokens; ++i) cache_.summary(block * kBlockTokens + i) = {};
+}
+
 void Model::copy(int from, int to) {
   constexpr size_t kShare = 64 << 10;
   const size_t bytes = from == to ? 0 : cache_.block_bytes;

@@ -16,6 +16,10 @@ class Model {
   // Returns a token for each draw.
   std::vector<int> run(const Step& step);
   void release(int block);
+  // A block's bytes are the same on every instruction set, so another process can take them over.
+  std::span<const std::byte> read_block(int block) const;
+  void write_block(int block, std::span<const std::byte> content);
+  size_t block_bytes() const { return cache_.block_bytes; }
 
   size_t head_rows() const { return head_ ? head_->rows_computed : 0; }
   // Time spent so far in each operation of the body and, last, in the heads.

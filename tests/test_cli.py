@@ -1,32 +1,11 @@
 import json
-import re
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support.running import Client
-
-COMMAND = [sys.executable, "-m", "logprobe"]
-
-
-@contextmanager
-def launched(*arguments):
-    with subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            lines = []
-            for line in process.stderr:
-                lines.append(line)
-                if url := re.search(r"serving on (\S+)", line):
-                    break
-            assert url, lines
-            yield Client(url[1])
-        finally:
-            process.terminate()
+from support.commands import COMMAND, launched, printed
 
 
 def test_vllms_launch_line(folder):
@@ -102,12 +81,6 @@ def test_a_refusal_at_the_start_is_a_message(folder, arguments, named):
     assert result.returncode
     assert named in result.stderr
     assert "Traceback" not in result.stderr
-
-
-def printed(*arguments):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300
-    )
 
 
 def test_bench_compares_two_servers(client, piece_client, tmp_path):

@@ -78,7 +78,7 @@ NB_MODULE(_native, module) {
       .def("__init__", create_weights)
       .def("write_matrix", write_matrix, Unlocked())
       .def("write_vector", write_vector)
-      .def("swap", &Weights::swap)
+      .def("take", &Weights::swap)
       .def("copy_from", &Weights::copy_from, Unlocked())
       .def_prop_ro("bytes", &Weights::bytes);
 
@@ -94,6 +94,17 @@ NB_MODULE(_native, module) {
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def("run", run)
       .def("release", &Model::release)
+      .def("read_block",
+           [](const Model& model, int block) {
+             const auto content = model.read_block(block);
+             return nb::bytes(content.data(), content.size());
+           })
+      .def("write_block",
+           [](Model& model, int block, const nb::bytes& content) {
+             model.write_block(block,
+                               {static_cast<const std::byte*>(content.data()), content.size()});
+           })
+      .def_prop_ro("block_bytes", &Model::block_bytes)
       .def_prop_ro("head_rows", &Model::head_rows)
       .def_ro("seconds", &Model::seconds);
 }

@@ -10,12 +10,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from logprobe.api.model import Model
     from logprobe.api.results import Choice, Generation, Perplexity, Score
+    from logprobe.batch.mapper import BatchMapper
     from logprobe.errors import ModelError, RequestError
+    from logprobe.integrations.fleet import FleetError
     from logprobe.integrations.harness import HarnessModel as HarnessModel
     from logprobe.integrations.trainer import Sample, Scored, TrainerClient
 
 __all__ = [
+    "BatchMapper",
     "Choice",
+    "FleetError",
     "Generation",
     "Model",
     "ModelError",
@@ -29,6 +33,8 @@ __all__ = [
 _HOMES = {
     "api.model": ("Model",),
     "api.results": ("Choice", "Generation", "Perplexity", "Score"),
+    "batch.mapper": ("BatchMapper",),
+    "integrations.fleet": ("FleetError",),
     "errors": ("ModelError", "RequestError"),
     "integrations.harness": ("HarnessModel",),
     "integrations.trainer": ("Sample", "Scored", "TrainerClient"),

@@ -36,3 +36,21 @@ class TooLargeError(RequestError):
 
 class ForbiddenError(RequestError):
     status = 403
+
+
+class UnauthorizedError(RequestError):
+    status = 401
+
+
+class BusyError(RequestError):
+    """The same request may succeed later."""
+
+    status = 429
+
+
+class UnavailableError(RequestError):
+    status = 503
+
+
+class DeviceError(Exception):
+    """A back end can run no more steps."""

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.checkpoints import random_ids, random_model
-from support.running import bits, generate, service_for
+from support.services import bits, generate, service_for
 
 from logprobe.backends.cpu import CpuBackend, instruction_sets
 from logprobe.errors import ModelError
@@ -35,7 +35,7 @@ def test_every_instruction_set_gives_the_same_bits_and_samples(save, name, dtype
     folder, results = save(MODELS[name]()), {}
     sampling = {"seed": 3, "temperature": 0.8, "top_p": 0.9, "min_p": 0.001, "ignore_eos": True}
     for isa in instruction_sets():
-        with service_for(folder, dtype=dtype, isa=isa) as service:
+        with service_for(folder, dtype=dtype, backend=CpuBackend(isa=isa)) as service:
             updates = generate(
                 service,
                 [random_ids(270)],

@@ -3,7 +3,7 @@ import itertools
 import pytest
 from support.checkpoints import random_ids, random_model
 from support.exactness import check_exactness
-from support.running import bits, generate, score, service_for
+from support.services import bits, generate, score, service_for
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 from support.checkpoints import VOCABULARY, random_ids, random_model, reference_logits
-from support.running import generate, score, service_for
+from support.services import generate, score, service_for
 from support.tokenizers import EOS
 
 from logprobe.errors import EngineError, RequestError

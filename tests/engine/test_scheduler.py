@@ -1,9 +1,11 @@
 """The scheduler and cache under any sequence of events, over a runner that checks every read."""
 
+import math
 from collections import Counter
 from types import SimpleNamespace
 
 import hypothesis.strategies as st
+import pytest
 from hypothesis import settings
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -47,9 +49,9 @@ class Ledger:
 
 
 def scheduler_for(budget, sequences, step, *block_bytes):
-    scheduler = Scheduler(BlockCache(budget, SIZE), sequences, step, 5)
+    scheduler, cache = Scheduler(sequences, step, 5, patience=60), BlockCache(budget, SIZE)
     for size in block_bytes:
-        scheduler.add_model(DECODER, Ledger(budget // size), size)
+        scheduler.add_model(DECODER, Ledger(budget // size), cache, size)
     return scheduler
 
 
@@ -98,16 +100,30 @@ class Events(RuleBasedStateMachine):
         self.scheduler.abort([list(self.updates)[data.draw(st.integers(0, len(self.updates) - 1))]])
 
     @rule()
+    def time_out(self):
+        self.scheduler.expire(math.inf)
+
+    @rule(model=st.integers(0, 1), freeze=st.booleans(), steps=st.integers(0, 4))
+    def pause_and_update(self, model, freeze, steps):
+        self.scheduler.hold(model, "paused", freeze)
+        for _ in range(steps):
+            if self.scheduler.busy():
+                advance(self.scheduler)
+        self.scheduler.restart(model)
+        self.scheduler.let_go(model, "paused")
+
+    @rule()
     def flush(self):
         self.scheduler.flush()
 
     @invariant()
     def the_books_balance(self):
-        cache, sequences = self.scheduler.cache, self.scheduler.sequences.values()
+        cache, sequences = self.scheduler.lanes[0].cache, self.scheduler.sequences.values()
         users = Counter(block for sequence in sequences for block in sequence.table.blocks)
         assert all(block.users == count for block, count in users.items())
         assert len({(block.store, block.index) for block in users}) == len(users)
         assert cache.held_bytes == sum(block.store.block_bytes for block in users)
+        assert all(len(lane.running) <= 4 for lane in self.scheduler.lanes)
         assert cache.held_bytes <= cache.resident_bytes <= cache.budget
 
     def teardown(self):
@@ -120,13 +136,13 @@ class Events(RuleBasedStateMachine):
             while len(tokens) < len(request.prompt) + request.max_tokens:
                 tokens.append(following(tokens))
             length = (
-                len(result.token_ids) if result.finish_reason == "abort" else request.max_tokens
+                len(result.token_ids) if result.finish_reason != "length" else request.max_tokens
             )
             assert result.token_ids == tokens[len(request.prompt) :][:length]
-            if request.prompt_report and result.finish_reason != "abort":
+            if request.prompt_report and result.finish_reason == "length":
                 expected = [hash(tuple(tokens[:i])) % 1000 for i in range(1, len(request.prompt))]
                 assert result.prompt_scores.values.tolist() == expected
-        cache = self.scheduler.cache
+        cache = self.scheduler.lanes[0].cache
         cache.clear()
         assert all(len(s.spare) + len(s.released) == s.created for s in cache.stores)
 
@@ -142,7 +158,7 @@ def finishing_order(scheduler, *batches):
             Request(model, [index] * 8, lambda u: order.append(u.index), index, priority=priority)
             for index, model, priority in batch
         ]
-        scheduler.add(map(scheduler.prepare, requests))
+        scheduler.add([scheduler.prepare(request) for request in requests])
     while scheduler.sequences:
         advance(scheduler)
     return order
@@ -158,6 +174,43 @@ def test_a_large_batch_does_not_starve_a_small_request():
         scheduler_for(99, 4, 8, 1), [(i, 0, 0) for i in range(50)], [(50, 0, 0)]
     )
     assert order.index(50) == 1
+
+
+@pytest.mark.parametrize("max_tokens", [0, 40])
+def test_a_small_request_gets_a_place_among_a_running_batch(max_tokens):
+    scheduler, ended = scheduler_for(999, 4, 8, 1), []
+
+    def add(indices, length, max_tokens):
+        requests = [
+            Request(
+                0, [index] * length, lambda u: ended.append(u.index), index, max_tokens=max_tokens
+            )
+            for index in indices
+        ]
+        scheduler.add([scheduler.prepare(request) for request in requests])
+
+    add(range(3, 20), 40, max_tokens)
+    for _ in range(22):
+        advance(scheduler)
+    before = len(ended)
+    add([99], 2, 1)
+    while scheduler.sequences:
+        advance(scheduler)
+    assert ended.index(99) <= before + (max_tokens == 0)
+    assert len(ended) == 18
+
+
+def test_a_stream_of_small_requests_does_not_starve_a_batch():
+    scheduler, ended = scheduler_for(999, 4, 8, 1), []
+    batch = [Request(0, [index] * 8, ended.append, index) for index in range(5)]
+    scheduler.add([scheduler.prepare(request) for request in batch])
+    for index in range(10, 200):
+        while len(scheduler.sequences) + len(ended) < 13:
+            scheduler.add(
+                [scheduler.prepare(Request(0, [index, len(scheduler.sequences)] * 4, id))]
+            )
+        advance(scheduler)
+    assert len(ended) == 5
 
 
 def test_models_take_turns():

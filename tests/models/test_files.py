@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import edit_json, random_ids
-from support.running import score, service_for
+from support.services import score, service_for
 
 from logprobe.errors import ModelError
 from logprobe.models.files.checkpoint import read_tensors

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import reference_scores
-from support.running import score, service_for, serving
+from support.running import serving
+from support.services import score, service_for
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,

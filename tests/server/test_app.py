@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 from support.checkpoints import random_ids
-from support.running import serving, stepping
+from support.running import serving
+from support.services import stepping
 
 from logprobe.server.app import ROUTES
-from logprobe.service.settings import Limits
 
 
 def test_every_documented_example_works(client):
@@ -67,29 +67,6 @@ def test_a_disconnect_frees_the_work_within_a_step(client, stream):
         assert (
             engine.call(client.service.load).used_tokens == client.get("/load")["server_load"] == 0
         )
-
-
-def test_limits_name_their_flags(folder):
-    limits = Limits(
-        max_body_bytes=3000,
-        max_prompts=2,
-        max_n=4,
-        max_beam_width=2,
-        max_logprobs=20,
-        max_reply_values=100,
-    )
-    with serving(folder, kv_cache_tokens=256, limits=limits) as client:
-        for status, flag, body in [
-            (400, "--kv-cache-tokens", {"prompt": random_ids(400)}),
-            (413, "--max-body-bytes", {"prompt": "a" * 3000}),
-            (400, "--max-prompts", {"prompt": ["a"] * 3}),
-            (400, "--max-n", {"prompt": ["a"] * 2, "n": 3}),
-            (400, "--max-beam-width", {"prompt": "a", "n": 3, "use_beam_search": True}),
-            (400, "--max-logprobs", {"prompt": "a", "logprobs": 21}),
-            (400, "--max-reply-values", {"prompt": "a", "logprobs": 6}),
-        ]:
-            assert flag in client.refusal("/v1/completions", status, **body)["message"]
-        assert client.complete(random_ids(5), logprobs=5)["finish_reason"]
 
 
 def test_a_dead_engine_fails_its_requests_and_its_health(folder):

@@ -373,7 +373,7 @@ def test_logits_processors(client, folder):
     assert "on purpose" in client.refusal(PATH, **asking("support.processors.broken"))["message"]
     assert (
         "on purpose"
-        in client.events(PATH, **asking("support.processors.broken"))[-1]["error"]["message"]
+        in client.refusal(PATH, stream=True, **asking("support.processors.broken"))["message"]
     )
     assert "does not match" in client.refusal(PATH, **asking("math.sqrt"))["message"]
     with serving(folder) as closed:

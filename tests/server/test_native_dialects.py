@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.checkpoints import random_ids
-from support.running import stepping
+from support.services import stepping
 from support.tokenizers import BOS, EOS
 
 IDS = random_ids(8)

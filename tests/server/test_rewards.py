@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 from support.checkpoints import random_ids, random_model, reference_logits
-from support.running import generate, pool, service_for, serving
+from support.running import serving
+from support.services import generate, pool, service_for
 
 from logprobe.service.settings import ModelSettings
 
@@ -116,7 +117,7 @@ def test_models_share_one_cache_budget(folder, judge_folder):
     results = []
     for tokens in (16384, 128):
         with service_for(*models, kv_cache_tokens=tokens) as service:
-            cache = service.engine.scheduler.cache
+            cache = service.engine.scheduler.lanes[0].cache
             for seed in range(3):
                 results.append(
                     generate(service, [random_ids(100, seed)], max_tokens=20, seed=0)[0].token_ids

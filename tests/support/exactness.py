@@ -1,9 +1,11 @@
 """The promise, as a check: any mix of requests gives what each gives alone."""
 
 import random
+from functools import partial
 
+from support import services
 from support.checkpoints import random_ids
-from support.running import bits, generate, score, service_for, start
+from support.services import bits, generate, score, start
 
 
 def related_prompts(chance, count, longest):
@@ -17,9 +19,9 @@ def related_prompts(chance, count, longest):
     return prompts
 
 
-def random_options(chance):
+def random_options(chance, most_tokens):
     return {
-        "max_tokens": chance.choice([0, 1, 9, 45]),
+        "max_tokens": chance.choice([0, 1, min(9, most_tokens), most_tokens]),
         "n": chance.choice([1, 1, 3]),
         "seed": chance.getrandbits(40),
         "temperature": chance.choice([0, 0.7, 1]),
@@ -39,10 +41,23 @@ def _outcome(update):
     return update.token_ids, bits(update.scores), bits(update.prompt_scores)
 
 
-def check_exactness(folder, dtype, seed, count=10, longest=300):
+def check_exactness(
+    folder,
+    dtype,
+    seed,
+    count=10,
+    longest=300,
+    most_tokens=45,
+    backend=None,
+    steps=(1, 7, 32, 33, 100, 576),
+):
     """Returns the scheduler's counts, so that callers can see that the hard cases arose."""
+    service_for = partial(services.service_for, backend=backend)
     chance = random.Random(seed)
-    cases = [(prompt, random_options(chance)) for prompt in related_prompts(chance, count, longest)]
+    cases = [
+        (prompt, random_options(chance, most_tokens))
+        for prompt in related_prompts(chance, count, longest)
+    ]
     expected = []
     with service_for(
         folder, dtype=dtype, threads=1, max_num_batched_tokens=1024, num_speculative_tokens=0
@@ -63,9 +78,9 @@ def check_exactness(folder, dtype, seed, count=10, longest=300):
 
     settings = {
         "threads": chance.choice([1, 2, 3, 5]),
-        "max_num_batched_tokens": chance.choice([1, 7, 32, 33, 100, 576]),
+        "max_num_batched_tokens": chance.choice(steps),
         "max_num_seqs": chance.choice([2, 256, 256]),
-        "kv_cache_tokens": chance.choice([longest + 45, longest + 140, 16384]),
+        "kv_cache_tokens": chance.choice([longest + most_tokens, longest + 140, 16384]),
     }
     with service_for(folder, dtype=dtype, **settings) as service:
         for _cache_state in ("cold", "warm"):

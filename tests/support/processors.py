@@ -1,5 +1,7 @@
 """Logits processors for the test servers."""
 
+import time
+
 
 class Script:
     def __init__(self, tokens):
@@ -18,3 +20,16 @@ def repeat_first(prompt, output, logits):
 
 def broken(output, logits):
     raise ZeroDivisionError("on purpose")
+
+
+def broken_later(output, logits):
+    return logits if len(output) < 3 else 1 / 0
+
+
+def stuck(output, logits):
+    time.sleep(600)
+
+
+def slow(output, logits):
+    time.sleep(0.02)
+    return logits

@@ -143,10 +143,10 @@ def test_a_reply_is_parsed_alike_in_pieces_of_any_size(tools_format, thinking, t
 )
 def test_a_template_cannot_leave_its_sandbox(source):
     with pytest.raises(RequestError, match="the chat template failed"):
-        render(source, [], {}, False)
+        render(source, [], {}, False, 10)
 
 
 def test_template_features_of_transformers():
     source = "{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}"
     source += "{% break %}{% endfor %}"
-    assert render(source, [{"z": "<ż>", "a": 1}, {}], {}, False) == '{"z": "<ż>", "a": 1}'
+    assert render(source, [{"z": "<ż>", "a": 1}, {}], {}, False, 10) == '{"z": "<ż>", "a": 1}'

@@ -6,7 +6,8 @@ import pytest
 import safetensors.numpy
 from scipy.special import logsumexp
 from support.checkpoints import random_ids, reference_logits
-from support.running import serving, stepping, wait_until
+from support.running import serving
+from support.services import stepping, wait_until
 
 from logprobe import TrainerClient
 
@@ -71,7 +72,9 @@ def test_pausing(server, pause, body, resume, reason, finished):
         pausing.result()
         assert server.get("/is_paused")["is_paused"] != server.get("/is_sleeping")["is_sleeping"]
         assert len(scheduler.sequences) == (not finished)
-        assert (scheduler.cache.resident_bytes == 0) == server.get("/is_sleeping")["is_sleeping"]
+        assert (scheduler.lanes[0].cache.resident_bytes == 0) == server.get("/is_sleeping")[
+            "is_sleeping"
+        ]
         steps, late = scheduler.counts.steps, pool.submit(server.complete, IDS, **options)
         wait_until(lambda: server.get("/load")["server_load"] == 2 - finished)
         assert server.service.engine.call(lambda: scheduler.counts.steps) == steps

@@ -12,7 +12,8 @@ import safetensors.torch
 import torch
 from support import broadcaster
 from support.checkpoints import edit_json, random_ids, random_model
-from support.running import serving, stepping
+from support.running import serving
+from support.services import stepping
 
 from logprobe import TrainerClient
 
@@ -220,9 +221,9 @@ def test_control_routes_default_to_the_only_generative_model(folder, judge_folde
 @pytest.mark.parametrize(
     ("settings", "headers", "status"),
     [
-        ({"open_admin": False}, {}, 403),
+        ({"loopback": False}, {}, 403),
         ({"admin_key": "k"}, {"Authorization": "Bearer other"}, 403),
-        ({"admin_key": "k", "open_admin": False}, {"Authorization": "Bearer k"}, 200),
+        ({"admin_key": "k", "loopback": False}, {"Authorization": "Bearer k"}, 200),
         ({}, {"Origin": "http://elsewhere.example"}, 403),
     ],
 )

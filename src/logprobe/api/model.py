@@ -11,6 +11,7 @@ from logprobe.api.inputs import answered, as_input, as_messages, is_batch, plain
 from logprobe.api.planner import Input, Planner, Sampling
 from logprobe.api.results import Choice, Generation, Perplexity, Score
 from logprobe.api.work import Work, complete
+from logprobe.backends.hardware import BackendName, Hardware
 from logprobe.backends.step import Floats
 from logprobe.errors import ModelError, RequestError
 from logprobe.service.prompts import Chat
@@ -41,6 +42,10 @@ class Model:
         chat_template: str | None = None,
         max_model_len: int | None = None,
         threads: int | None = None,
+        backend: BackendName = "auto",
+        device: str | None = None,
+        tensor_parallel_size: int = 1,
+        gpu_memory_utilization: float = 0.9,
         kv_cache_tokens: int | None = None,
         progress: bool = True,
     ) -> None:
@@ -57,7 +62,8 @@ class Model:
             chat_template=chat_template,
             max_model_len=max_model_len,
         )
-        settings = Settings(threads=threads, kv_cache_tokens=kv_cache_tokens)
+        hardware = Hardware(backend, device, threads, tensor_parallel_size, gpu_memory_utilization)
+        settings = Settings(hardware, kv_cache_tokens=kv_cache_tokens)
         self._loaded: Planner | None = Planner(model, settings)
         self._progress = progress
         self._close = weakref.finalize(self, self._loaded.service.close)

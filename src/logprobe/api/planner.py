@@ -25,8 +25,13 @@ from logprobe.text.transcript import decode_prompt
 Input = str | list[int]
 Kind = TypeVar("Kind", bound=Score)
 DEFAULT_MAX_TOKENS = 256
-# Limits protect a server's clients from each other. A process of one's own needs none.
-_NO_LIMITS = Limits(**{limit.name: sys.maxsize for limit in fields(Limits)})
+# Limits protect a server's clients from each other. A process of one's own only needs those that
+# stop a runaway template or grammar.
+_OWN_LIMITS = replace(
+    Limits(**{limit.name: sys.maxsize for limit in fields(Limits)}),
+    max_grammar_fuel=Limits.max_grammar_fuel,
+    max_template_seconds=Limits.max_template_seconds,
+)
 
 
 class Sampling(TypedDict, total=False):
@@ -48,7 +53,7 @@ class Sampling(TypedDict, total=False):
 
 class Planner:
     def __init__(self, model: ModelSettings, settings: Settings) -> None:
-        self.service = Service([model], replace(settings, limits=_NO_LIMITS))
+        self.service = Service([model], replace(settings, limits=_OWN_LIMITS))
         self.model = self.service.models[0]
 
     def require(self, task: str) -> ServedModel:

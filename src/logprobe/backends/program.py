@@ -129,7 +129,19 @@ class Experts:
     renormalize: bool
 
 
-Operation = Lookup | Norm | Linear | Add | Angles | Attend | Experts
+@dataclass(frozen=True)
+class SumRanks:
+    """out = the sum of every rank's source, in rank order; or added to out.
+
+    Only a back end that divides a program puts these into its shares.
+    """
+
+    source: int
+    out: int
+    accumulate: bool
+
+
+Operation = Lookup | Norm | Linear | Add | Angles | Attend | Experts | SumRanks
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ class Weights(Protocol):
 
     def write_vector(self, slot: int, start: int, values: Floats, /) -> None: ...
 
-    def swap(self, other: Self, /) -> None:
-        """Exchanges contents with weights of the same shapes. Only between steps."""
+    def take(self, other: Self, /) -> None:
+        """Takes the contents of weights of the same shapes, which are spent. Only between steps."""
 
     def copy_from(self, other: Self, /) -> None: ...
 
@@ -27,23 +27,46 @@ class Runner(Protocol):
         """Fills the step's arrays, and returns a token for each draw."""
 
     def release(self, block: int, /) -> None:
-        """Gives a block's memory back until it is next written."""
+        """Gives a block's memory back until it is next written, if it can."""
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of what `read_block` gives."""
+
+    def read_block(self, block: int, /) -> bytes: ...
+
+    def write_block(self, block: int, content: bytes, /) -> None:
+        """`content` is from a runner of the same program, dtype and arithmetic."""
 
 
 class Backend(Protocol):
     block_tokens: int
+    step_tokens: int  # The default for the tokens of one step.
     threads: int
+    exact: bool  # Whether it keeps the promise.
+    shares_cache: bool  # Whether cache memory that one model does not use is free for another.
     arithmetic: str  # Equal for back ends that give the same bits.
 
     def describe(self) -> str: ...
 
-    def free_memory(self) -> int: ...
+    def cache_budget(self, one_context: int) -> int:
+        """The bytes for all caches, once the weights are loaded."""
 
     def block_bytes(self, program: Program, dtype: Dtype) -> int: ...
 
-    def allocate(self, program: Program, dtype: Dtype, int8: bool = False) -> Weights: ...
+    def allocate(
+        self, program: Program, dtype: Dtype, int8: bool = False, staged: bool = False
+    ) -> Weights:
+        """`staged` weights never run: they only wait for others to take them."""
 
-    def adapter(self, pairs: Mapping[int, tuple[Floats, Floats]], dtype: Dtype) -> object:
+    def adapter(
+        self, program: Program, pairs: Mapping[int, tuple[Floats, Floats]], dtype: Dtype
+    ) -> object:
         """For a span's `adapter`: adds second @ first to each of these matrices."""
 
     def start(self, program: Program, weights: Weights, blocks: int) -> Runner: ...
+
+    def failure(self) -> str | None:
+        """Why it can run no more steps, if so. Any thread can ask, also during a step."""
+
+    def close(self) -> None: ...

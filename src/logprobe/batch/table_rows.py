@@ -25,9 +25,9 @@ class Header:
     fits_next_line: bool
 
 
-def _cells(line: str, delimiter: str, spaced: bool) -> list[str]:
+def _cells(lines: list[str], delimiter: str, spaced: bool) -> list[str]:
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced), [])
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced), [])
     except csv.Error:
         return []
 
@@ -38,8 +38,8 @@ def find_header(lines: Iterable[str], columns: Columns, preferred: str) -> Heade
     for number, line in enumerate(head, start=1):
         for delimiter in dict.fromkeys(preferred + ",;\t|"):
             spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-            if columns.fit(names := _cells(line, delimiter, spaced)):
-                below = _cells("".join(head[number : number + 1]), delimiter, spaced)
+            if columns.fit(names := _cells([line], delimiter, spaced)):
+                below = _cells(head[number:], delimiter, spaced)
                 found.append(Header(number, names, delimiter, spaced, len(below) == len(names)))
     wide = [h for h in found if sum(bool(name.strip()) for name in h.names) > 1]
     titled = wide and wide[0].line - found[0].line <= 3 and wide[0].fits_next_line
@@ -65,7 +65,7 @@ def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, str, l
                 csv.reader(feed(), delimiter=delimiter, skipinitialspace=header.spaced, strict=True)
             )
             if header.spaced:  # Only one space is padding: any more are the text's own.
-                cells = _cells(padding.sub(r"\1\2", "".join(taken)), delimiter, False)
+                cells = _cells([padding.sub(r"\1\2", "".join(taken))], delimiter, False)
         except StopIteration:
             return
         except csv.Error:

@@ -9,7 +9,6 @@ from logprobe.backends import program as ops
 from logprobe.backends.cpu import CpuBackend
 from logprobe.backends.step import Draw, Read, Report, Sampling, Scores, Span, Step
 from logprobe.service.model import ServedModel
-from logprobe.service.settings import Settings
 
 _DECODE_STEPS = 32
 _DECODE_CONTEXT = 128
@@ -65,8 +64,8 @@ class Profiler:
 
     def _scoring(self) -> list[Step]:
         steps, report = [], Report(top=1, ranks=True)
-        for start in range(0, self._tokens, Settings.max_num_batched_tokens):
-            slots = list(range(start, min(self._tokens, start + Settings.max_num_batched_tokens)))
+        for start in range(0, self._tokens, CpuBackend.step_tokens):
+            slots = list(range(start, min(self._tokens, start + CpuBackend.step_tokens)))
             read = Read(slots, self._ids(len(slots)), report, Scores.empty(len(slots), report), 0)
             steps.append(
                 Step(spans=[Span(self._ids(len(slots)), start, self._blocks)], reads=[read])

@@ -36,6 +36,10 @@ Encoding = Annotated[str | None, Option(help="The input's, if not UTF-8, UTF-16 
 Column = Annotated[str | None, Option(metavar="NAME", help="Read this from another column.")]
 PerToken = Annotated[bool, Option("--per-token", help="Add each token, its id and its logprob.")]
 Top = Annotated[int, Option(help="Also add this many alternatives at each position.", min=0)]
+Ray = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Spread the job over a Ray cluster; `local` starts one."),
+]
 
 
 def score(
@@ -57,6 +61,11 @@ def score(
     encoding: Encoding = None,
     dtype: options.Dtype = "auto",
     threads: options.Threads = None,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    tensor_parallel_size: options.Ranks = 1,
+    gpu_memory_utilization: options.Utilization = 0.9,
+    ray: Ray = None,
 ) -> None:
     """Score each row's text, or its continuation or choices after its context."""
     _run(context, "score", per_token=per_token, top_logprobs=top_logprobs, stride=stride)
@@ -86,6 +95,11 @@ def generate(
     encoding: Encoding = None,
     dtype: options.Dtype = "auto",
     threads: options.Threads = None,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    tensor_parallel_size: options.Ranks = 1,
+    gpu_memory_utilization: options.Utilization = 0.9,
+    ray: Ray = None,
 ) -> None:
     """Continue each row's prompt, or answer its messages. Each sample is a row of output."""
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "stop": stop or []}
@@ -109,6 +123,11 @@ def reward(
     encoding: Encoding = None,
     dtype: options.Dtype = "auto",
     threads: options.Threads = None,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    tensor_parallel_size: options.Ranks = 1,
+    gpu_memory_utilization: options.Utilization = 0.9,
+    ray: Ray = None,
 ) -> None:
     """Add a reward model's output for each row's messages, or its prompt and response."""
     _run(context, "reward")
@@ -118,7 +137,7 @@ def _run(context: typer.Context, command: Any, **own: Any) -> None:
     """Takes the flags that the three commands share from the context."""
     from logprobe.batch.reading import Source
     from logprobe.batch.rows import FileError
-    from logprobe.batch.run import InProcess, Job
+    from logprobe.batch.run import Executor, InProcess, Job
     from logprobe.batch.tasks import Task
 
     flags = context.params
@@ -136,12 +155,20 @@ def _run(context: typer.Context, command: Any, **own: Any) -> None:
     model = values.model_settings(
         flags["model"], ModelSettings("", dtype=values.dtype(flags["dtype"]))
     )
-    settings = Settings(threads=flags["threads"])
+    settings = Settings(options.hardware(flags))
+
+    def start() -> Executor:
+        if flags["ray"] is None:
+            return InProcess(model, settings)
+        from logprobe.integrations.cluster import Cluster
+
+        return Cluster(flags["ray"], model, settings, task)
+
     job = Job(
         task,
         model,
         Source(path, task.columns, flags["input_format"], flags["encoding"]),
-        lambda: InProcess(model, settings),
+        start,
         flags["output"] and Path(flags["output"]),
         flags.get("best", False),
     )

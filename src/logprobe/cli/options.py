@@ -1,11 +1,51 @@
 """Arguments and flags that several commands take."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from logprobe.backends.hardware import Hardware
 
 Model = Annotated[
     str, Argument(help="A hub name or a folder, with any settings: MODEL,quantization=int8")
 ]
 Dtype = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 Threads = Annotated[int | None, Option(help="[default: the cores available]", min=1, max=1024)]
+Backend = Annotated[
+    Literal["auto", "cpu", "pytorch", "turbomind"],
+    Option(
+        help="[default: pytorch if it finds an NVIDIA GPU, else cpu]",
+        show_default=False,
+        metavar="cpu|pytorch",
+    ),
+]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.")]
+Ranks = Annotated[
+    int,
+    Option(
+        "--tensor-parallel-size",
+        "--tp",
+        "-tp",
+        "--tp-size",
+        help="Devices to divide a model over.",
+        min=1,
+        max=64,
+    ),
+]
+Utilization = Annotated[
+    float,
+    Option(
+        help="The share of a GPU's memory to use. The cache gets what the weights leave.",
+        min=0,
+        max=1,
+    ),
+]
+
+
+def hardware(flags: Mapping[str, Any]) -> Hardware:
+    """From a command's parameters. LMDeploy's own engine stands for our choice."""
+    chosen = {each.name: flags[each.name] for each in fields(Hardware)}
+    chosen["backend"] = chosen["backend"].replace("turbomind", "auto")
+    return Hardware(**chosen)

@@ -9,7 +9,7 @@ from typer import Option
 
 from logprobe.cli import options, values
 from logprobe.errors import ModelError
-from logprobe.service.settings import ModelSettings
+from logprobe.service.settings import Limits, ModelSettings
 
 
 def profile(
@@ -26,7 +26,7 @@ def profile(
 
     with values.reporting():
         backend = CpuBackend(threads)
-        served = ServedModel(values.model_settings(model, ModelSettings("")), backend)
+        served = ServedModel(values.model_settings(model, ModelSettings("")), backend, Limits())
         if served.head.task != "generate":
             raise ModelError(f"{served.name} is not a language model")
     phases = Profiler(served, backend, tokens, batch).phases()

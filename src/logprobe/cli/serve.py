@@ -1,18 +1,31 @@
 """logprobe serve"""
 
+import gc
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from logprobe.cli import options, values
-from logprobe.errors import ModelError, RequestError
+from logprobe.errors import RequestError
+from logprobe.server.listening import bind, is_loopback
 from logprobe.service.settings import Limits, LogprobsMode, ModelSettings, Settings
 
-_LIST_FLAGS = ("--served-model-name", "--served_model_name", "--lora-modules", "--lora-paths")
+_LIST_FLAGS = (
+    "--served-model-name",
+    "--served_model_name",
+    "--lora-modules",
+    "--lora-paths",
+    "--api-key",
+    "--allowed-origins",
+    "--allowed-hosts",
+    "--kv-peers",
+)
 _TOOL_FORMATS: dict[str, Any] = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes"} | {
     "llama3_json": "json",
     "llama3": "json",
@@ -23,7 +36,7 @@ _ALWAYS_ON = (
     *("--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--enable-scale-out"),
     *("--enable-abort-handling", "--enable-return-hidden-states", "--enforce-eager"),
     *("--enable-deterministic-inference", "--trust-remote-code", "--disable-log-requests"),
-    *("--disable-log-stats", "--disable-uvicorn-access-log", "--enable-lora"),
+    *("--disable-uvicorn-access-log", "--enable-lora"),
     "--enable-sleep-mode",
 )
 _AUTOMATIC = (
@@ -32,7 +45,6 @@ _AUTOMATIC = (
     "--task",
     "--seed",
     "--block-size",
-    "--backend",
     "--max-loras",
     "--max-lora-rank",
 )
@@ -58,7 +70,16 @@ def _limit(text: str) -> Any:
     return Option(help=f"Limit on {text}.", min=1)
 
 
+def _seconds(text: str) -> Any:
+    return Option(help=f"Seconds {text}.", min=0)
+
+
+def _file(text: str) -> Any:
+    return Option(help=text, exists=True, dir_okay=False)
+
+
 def serve(
+    context: typer.Context,
     models: Annotated[
         list[str] | None,
         Argument(
@@ -97,6 +118,12 @@ def serve(
         list[str] | None,
         _option("PEFT adapters, each as NAME=PATH.", "--lora-modules", "--lora-paths"),
     ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        _option(
+            "Bearer tokens for all routes but health.", envvar=["LOGPROBE_API_KEY", "VLLM_API_KEY"]
+        ),
+    ] = None,
     admin_key: Annotated[
         str | None,
         _option("The bearer token for routes that change the server.", envvar="LOGPROBE_ADMIN_KEY"),
@@ -104,18 +131,38 @@ def serve(
     open_admin: Annotated[
         bool, _option("Leave those routes open beyond loopback.", "--open-admin")
     ] = False,
+    allowed_origins: Annotated[
+        list[str] | None, _option("Origins of web pages that may call the server.")
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, _option("Host names besides the local ones, for a proxy on loopback.")
+    ] = None,
+    ssl_certfile: Annotated[Path | None, _file("Serve HTTPS with this certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, _file("Its key.")] = None,
+    ssl_ca_certs: Annotated[
+        Path | None, _file("Admit only clients that these have signed.")
+    ] = None,
+    kv_peers: Annotated[
+        list[str] | None, _option("URLs of the prefill servers whose blocks may be pulled.")
+    ] = None,
+    kv_lifetime: Annotated[float, _seconds("for which a prefill's blocks are on offer")] = 120,
     threads: options.Threads = None,
+    backend: options.Backend = "auto",
+    device: options.Device = None,
+    tensor_parallel_size: options.Ranks = 1,
+    gpu_memory_utilization: options.Utilization = 0.9,
     max_num_seqs: Annotated[
         int, _option("Sequences that run at once.", min=1)
     ] = Settings.max_num_seqs,
     max_num_batched_tokens: Annotated[
-        int, _option("Tokens computed in one step.", min=1, max=65536)
-    ] = Settings.max_num_batched_tokens,
+        int | None,
+        _option("Tokens in one step. [default: 576, and 8192 on a GPU]", min=1, max=65536),
+    ] = None,
     num_speculative_tokens: Annotated[
         int, _option("The most drafted tokens in a step; 0 turns speculation off.", min=0, max=64)
     ] = Settings.num_speculative_tokens,
     kv_cache_tokens: Annotated[
-        str | None, _option("The cache's size. [default: a quarter of free memory]")
+        str | None, _option("The cache's size. [default: by the memory that is free]")
     ] = None,
     logprobs_mode: Annotated[
         LogprobsMode | None, _option("The kind of logprob for requests that name none.")
@@ -155,6 +202,14 @@ def serve(
     log_requests: Annotated[
         bool, _option("Log a line for each request.", "--enable-log-requests")
     ] = False,
+    log_prompts: Annotated[bool, _option("Log the start of each prompt.", "--log-prompts")] = False,
+    no_throughput: Annotated[
+        bool, _option("Log no line of throughput.", "--disable-log-stats")
+    ] = False,
+    otlp_traces_endpoint: Annotated[
+        str | None, _option("Send OpenTelemetry spans to this URL, over HTTP.")
+    ] = None,
+    shutdown_timeout: Annotated[float, _seconds("for requests to finish after SIGTERM")] = 30,
     max_logprobs: Annotated[
         int, _option("Limit on alternatives a position; -1 for none.", min=-1)
     ] = -1,
@@ -165,9 +220,25 @@ def serve(
     max_beam_width: Annotated[int, _limit("the width of a beam search")] = Limits.max_beam_width,
     max_stops: Annotated[int, _limit("stop strings, and on bad words")] = Limits.max_stops,
     max_stop_length: Annotated[int, _limit("a stop string's characters")] = Limits.max_stop_length,
-    _one_device: Annotated[
-        int, Option("--tensor-parallel-size", "--tp", "-tp", min=1, max=1, hidden=True)
-    ] = 1,
+    max_json_depth: Annotated[
+        int, _option("Limit on the nesting of a body.", min=4, max=400)
+    ] = Limits.max_json_depth,
+    max_prompt_characters: Annotated[int, _limit("one text")] = Limits.max_prompt_characters,
+    max_grammar_bytes: Annotated[int, _limit("a grammar or schema")] = Limits.max_grammar_bytes,
+    max_grammar_fuel: Annotated[int, _limit("a grammar's work")] = Limits.max_grammar_fuel,
+    max_template_seconds: Annotated[
+        float, _seconds("of CPU for one chat template")
+    ] = Limits.max_template_seconds,
+    max_queued_requests: Annotated[
+        int, _limit("the requests under way")
+    ] = Limits.max_queued_requests,
+    max_queued_bytes: Annotated[int, _limit("all their bodies")] = Limits.max_queued_bytes,
+    max_waiting_time: Annotated[
+        float, _seconds("that a request may wait to begin")
+    ] = Limits.max_waiting_time,
+    max_step_time: Annotated[
+        float, _seconds("after which a step counts as stalled")
+    ] = Limits.max_step_time,
     _always_on: Annotated[bool, Option(*_ALWAYS_ON, hidden=True)] = False,
     _automatic: Annotated[list[str] | None, Option(*_AUTOMATIC, hidden=True)] = None,
 ) -> None:
@@ -200,7 +271,7 @@ def serve(
     )
     chosen = [values.model_settings(spec, shared if i else first) for i, spec in enumerate(specs)]
     settings = Settings(
-        threads=threads,
+        hardware=options.hardware(context.params),
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         num_speculative_tokens=num_speculative_tokens,
@@ -211,50 +282,66 @@ def serve(
         chat_template_kwargs=values.json_object(
             default_chat_template_kwargs, "--default-chat-template-kwargs"
         ),
-        limits=Limits(
-            max_body_bytes=max_body_bytes,
-            max_prompts=max_prompts,
-            max_n=max_n,
-            max_beam_width=max_beam_width,
-            max_stops=max_stops,
-            max_stop_length=max_stop_length,
+        log_prompts=log_prompts,
+        limits=replace(
+            Limits(**{limit.name: context.params[limit.name] for limit in fields(Limits)}),
             max_logprobs=None if max_logprobs < 0 else max_logprobs,
-            max_reply_values=max_reply_values,
         ),
     )
+    if "" in (admin_key, *(api_key or ())):  # An unset variable in a script, most likely.
+        raise typer.BadParameter("a key must not be empty")
 
-    from logprobe.server import run
-    from logprobe.service.control import Control
-    from logprobe.service.service import Service
+    peers = [values.server_url(peer, "--kv-peers") for peer in values.listed(kv_peers)]
 
-    with values.reporting(RequestError):
-        port = (23333 if lmdeploy else 8000) if port is None else port
-        try:
-            listener = run.bind(host, port)
-        except OSError as error:
-            raise ModelError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-        with ThreadPoolExecutor(1) as pool:  # The web framework imports while the weights load.
-            pool.submit(__import__, "logprobe.server.app")
-            service = Service(chosen, settings)
-        control = Control(service)
+    gc.disable()  # Starting makes many objects and no garbage. The server turns it on again.
+    with values.reporting(RequestError), ThreadPoolExecutor(1) as pool:
+        listener = bind(host, (23333 if lmdeploy else 8000) if port is None else port)
+
+        from logprobe.service.service import Service
+
+        pool.submit(__import__, "logprobe.server.app")  # While the weights load.
+        service = Service(chosen, settings)
+
+        from logprobe.server.app import create_app
+        from logprobe.server.context import ServerSettings, Shared
+        from logprobe.server.run import RunSettings, Server
+        from logprobe.server.tracing import tracer_provider
+
+        running = RunSettings(
+            log_requests,
+            not no_throughput,
+            shutdown_timeout,
+            ssl_certfile,
+            ssl_keyfile,
+            ssl_ca_certs,
+        )
+        running.check()
+        traces = tracer_provider(otlp_traces_endpoint) if otlp_traces_endpoint else None
+        server_settings = ServerSettings(
+            return_tokens_as_token_ids=return_tokens_as_token_ids,
+            force_include_usage=force_include_usage,
+            request_id_headers=request_id_headers,
+            tokenizer_info=tokenizer_info,
+            tool_format=_TOOL_FORMATS.get(tool_call_parser or ""),
+            reasoning=reasoning_parser is not None,
+            response_role=response_role,
+            loopback=is_loopback(listener),
+            api_keys=api_key or (),
+            admin_key=admin_key,
+            open_admin=open_admin,
+            allowed_origins=[origin.rstrip("/") for origin in values.listed(allowed_origins)],
+            kv_peers=peers,
+            kv_lifetime=kv_lifetime,
+            allowed_hosts=[name.lower() for name in values.listed(allowed_hosts)],
+        )
+        state = Shared.around(service, server_settings)
         for name, path, base in map(values.adapter, lora_modules or ()):
-            control.load_adapter(control.model(base), name, path, replacing=False)
+            state.control.load_adapter(state.control.model(base), name, path, replacing=False)
 
-    from logprobe.server.app import create_app
-    from logprobe.server.context import ServerSettings
-
-    server_settings = ServerSettings(
-        return_tokens_as_token_ids=return_tokens_as_token_ids,
-        force_include_usage=force_include_usage,
-        request_id_headers=request_id_headers,
-        tokenizer_info=tokenizer_info,
-        tool_format=_TOOL_FORMATS.get(tool_call_parser or ""),
-        reasoning=reasoning_parser is not None,
-        response_role=response_role,
-        admin_key=admin_key or None,
-        open_admin=open_admin or run.is_loopback(listener),
-    )
-    try:
-        run.run(create_app(service, control, server_settings), listener, log_requests)
-    finally:
-        service.close()
+    server = Server(create_app(state, traces), service, state.admission, running)
+    status = server.run_on(listener)
+    if traces:
+        traces.shutdown()
+    service.backend.close()
+    # A stalled step, or a thread that waits for a trainer, would keep the interpreter from ending.
+    os._exit(status)

@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from logprobe.errors import ModelError
+from logprobe.errors import DeviceError, ModelError
 from logprobe.service.settings import ModelSettings
 
 _DTYPES: dict[str, Any] = {
@@ -48,6 +48,19 @@ def json_object(text: str, flag: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise typer.BadParameter(f"{flag} must be a JSON object")
     return value
+
+
+def listed(given: list[str] | None) -> list[str]:
+    """The values of a repeated flag, each of which may be a list: with commas, or in JSON."""
+    items = (item for text in given or () for item in re.sub(r"^\[(.*)\]$", r"\1", text).split(","))
+    return [bare for item in items if (bare := item.strip(" \"'"))]
+
+
+def server_url(text: str, flag: str) -> str:
+    url = text if "://" in text else f"http://{text}"
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?/?", url):
+        raise typer.BadParameter(f"{flag}: {text} is not like http://HOST:PORT")
+    return url
 
 
 def model_settings(spec: str, shared: ModelSettings) -> ModelSettings:
@@ -104,7 +117,7 @@ def reporting(*expected: type[Exception], about: str = "logprobe") -> Iterator[N
     """Logs to standard error, and turns a refusal into one line and exit status 1."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger(about).setLevel(logging.INFO)
-    refusals: tuple[type[Exception], ...] = (ModelError, *expected)
+    refusals: tuple[type[Exception], ...] = (ModelError, DeviceError, *expected)
     try:
         yield
     except refusals as error:

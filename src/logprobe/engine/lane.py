@@ -1,11 +1,13 @@
 """One model's place in the engine."""
 
 import heapq
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from logprobe.backends.program import Program
 from logprobe.backends.protocol import Runner
-from logprobe.engine.cache import Store
+from logprobe.engine.cache import BlockCache, Store
+from logprobe.engine.request import Adapter
 from logprobe.engine.sequence import Sequence
 
 
@@ -13,13 +15,14 @@ from logprobe.engine.sequence import Sequence
 class Lane:
     program: Program
     runner: Runner
+    cache: BlockCache  # Its own, or one that models share.
     store: Store
     fingerprint: str
     epoch: int = 0  # Raising it makes all that is cached unreachable.
     version: str = "default"  # Only a name: the cache never relies on it.
     seconds: float = 0.0
     running: list[Sequence] = field(default_factory=list)
-    waiting: list[tuple[tuple[int, ...], Sequence]] = field(default_factory=list)
+    waiting: list[tuple[tuple[float, ...], Sequence]] = field(default_factory=list)
     # While there is a reason to hold it, new sequences stay in `held`. Frozen, none moves at all.
     holds: set[str] = field(default_factory=set)
     held: list[Sequence] = field(default_factory=list)
@@ -28,6 +31,10 @@ class Lane:
     @property
     def can_move(self) -> bool:
         return bool(self.running or self.waiting) and not self.frozen
+
+    def root(self, adapter: Adapter | None, salt: str | None) -> Hashable | None:
+        """Sequences share blocks under one root. An encoder's are never shared."""
+        return (self, self.epoch, adapter and adapter.serial, salt) if self.program.causal else None
 
     def enqueue(self, sequence: Sequence) -> None:
         if self.holds and not sequence.request.continues:

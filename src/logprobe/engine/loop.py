@@ -6,13 +6,13 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TypeVar
 
 from logprobe.engine.request import Request, Update
 from logprobe.engine.scheduler import Scheduler
-from logprobe.errors import EngineError
+from logprobe.errors import DeviceError, EngineError
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -22,6 +22,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.failure: EngineError | None = None
+        self.busy_since: float | None = None  # When the present step or command began.
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -49,12 +50,22 @@ class Engine:
                 future.set_exception(error)
 
         self._send(command)
+        while not wait([future], timeout=1).done:
+            if self.failure:
+                raise self.failure
         return future.result()
+
+    def give_up(self, failure: EngineError) -> None:
+        """For a thread that no longer answers. Nothing more is sent to it, or waited for."""
+        atexit.unregister(self.close)
+        with self._closing:
+            self.failure = self.failure or failure
 
     def close(self) -> None:
         atexit.unregister(self.close)
         self._commands.put(None)
-        self._thread.join()
+        if not self.failure and threading.current_thread() is not self._thread:
+            self._thread.join()
 
     def _send(self, command: Callable[[], object]) -> None:
         with self._closing:
@@ -71,7 +82,7 @@ class Engine:
             log.exception("the engine died")
             failure = EngineError(None, f"the engine died: {error!r}")
         with self._closing:
-            self.failure = failure
+            self.failure = failure = self.failure or failure
         try:
             while not self._commands.empty():
                 if command := self._commands.get():
@@ -84,21 +95,27 @@ class Engine:
     def _obey(self) -> bool:
         """Runs the commands that have come, and sleeps on the queue while there is no work."""
         while not (self.scheduler.busy() and self._commands.empty()):
+            self.busy_since = None
             if (command := self._commands.get()) is None:
                 return False
+            self.busy_since = time.monotonic()
             command()
         return True
 
     def _step(self) -> None:
+        self.busy_since = time.monotonic()
         plan = self.scheduler.plan()
         if plan is None:
             raise RuntimeError("no request can move")
         start = time.perf_counter()
         try:
             drawn = plan.lane.runner.run(plan.step)
+        except DeviceError:
+            raise
         except Exception as error:  # Running out of memory, say. Other requests can go on.
             log.exception("a step failed")
             self.scheduler.abandon(plan, EngineError(None, f"a step failed: {error!r}"))
             return
         plan.lane.seconds += time.perf_counter() - start
         self.scheduler.commit(plan, drawn)
+        self.scheduler.expire(time.monotonic())

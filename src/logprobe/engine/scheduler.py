@@ -7,6 +7,7 @@ its gap again.
 
 import heapq
 import itertools
+import math
 import time
 from bisect import insort
 from collections.abc import Hashable, Iterable
@@ -21,7 +22,7 @@ from logprobe.engine.lane import Lane
 from logprobe.engine.observer import Observer
 from logprobe.engine.request import Request
 from logprobe.engine.sequence import Sequence
-from logprobe.errors import RequestError
+from logprobe.errors import BusyError, RequestError
 
 _ORDER = attrgetter("order")
 # A fully cached prompt has no gap, so reading the head has a budget of its own. A row of the head
@@ -43,6 +44,7 @@ class Plan:
 class Counts:
     computed_tokens: int = 0
     generated_tokens: int = 0
+    cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_drafts: int = 0
     preemptions: int = 0
@@ -51,9 +53,12 @@ class Counts:
 
 class Scheduler:
     def __init__(
-        self, cache: BlockCache, max_sequences: int, max_step_tokens: int, max_drafts: int
+        self,
+        max_sequences: int,
+        max_step_tokens: int,
+        max_drafts: int,
+        patience: float = math.inf,
     ) -> None:
-        self.cache = cache
         self.lanes: list[Lane] = []
         self.sequences: dict[Request, Sequence] = {}
         self.counts = Counts()
@@ -62,25 +67,35 @@ class Scheduler:
         self._max_step_tokens = max_step_tokens
         self._max_drafts = max_drafts
         self._serials = itertools.count()
-        self._clock = 0
+        self._clock = 0.0
+        self._patience = patience
+        # By its first sequence, each batch that has yet to begin, with its deadline. Oldest first.
+        self._unbegun: dict[Sequence, tuple[float, list[Sequence]]] = {}
 
     def add_model(
-        self, program: Program, runner: Runner, block_bytes: int, fingerprint: str = ""
+        self,
+        program: Program,
+        runner: Runner,
+        cache: BlockCache,
+        block_bytes: int,
+        fingerprint: str = "",
     ) -> int:
         store = Store(block_bytes, runner.release)
-        self.cache.stores.append(store)
-        self.lanes.append(Lane(program, runner, store, fingerprint))
+        cache.stores.append(store)
+        self.lanes.append(Lane(program, runner, cache, store, fingerprint))
         return len(self.lanes) - 1
 
     def prepare(self, request: Request) -> Sequence:
         """Safe on any thread."""
         lane = self.lanes[request.model]
-        return Sequence(request, Table(lane.store, None), self.cache.block_tokens, lane.program)
+        return Sequence(request, Table(lane.store, None), lane.cache.block_tokens, lane.program)
 
-    def add(self, batch: Iterable[Sequence]) -> None:
+    def add(self, batch: list[Sequence]) -> None:
         """Queues a batch fairly: each member starts, on a clock of tokens, where the one before
         it ends, so a small request that comes later passes most of a large batch."""
         start = self._clock
+        if batch and not batch[0].request.continues:
+            self._unbegun[batch[0]] = time.monotonic() + self._patience, batch
         for sequence in batch:
             request = sequence.request
             lane = self.lanes[request.model]
@@ -98,17 +113,41 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """A step for the model that has had the least time and can move."""
         for lane in self.lanes:
-            while lane.waiting and len(lane.running) < self._max_sequences:
-                order, sequence = heapq.heappop(lane.waiting)
-                self._clock = max(self._clock, order[1])
-                insort(lane.running, sequence, key=_ORDER)
+            self._admit(lane)
         for lane in sorted(self.busy(), key=attrgetter("seconds")):
             if (plan := self._plan(lane)).members:
                 return plan
         return None
 
+    def _admit(self, lane: Lane) -> None:
+        """A new request does not wait for a place that a later part of a large one holds."""
+        while lane.can_move and lane.waiting:
+            order, sequence = lane.waiting[0]
+            if len(lane.running) < self._max_sequences:
+                heapq.heappop(lane.waiting)
+            elif sequence in self._unbegun and order < lane.running[-1].order:
+                if (last := lane.running.pop()).table.blocks:
+                    self._preempt(last)
+                heapq.heapreplace(lane.waiting, (last.order, last))
+            else:
+                break
+            insort(lane.running, sequence, key=_ORDER)
+        if lane.can_move:
+            self._clock = max(self._clock, lane.running[0].order[1])
+
+    def expire(self, now: float) -> None:
+        """Refuses the batches that have waited too long to begin. A pause does not count."""
+        late = itertools.takewhile(lambda entry: entry[1][0] < now, self._unbegun.items())
+        for first, (_, batch) in list(late):
+            del self._unbegun[first]
+            if self.lanes[first.request.model].holds:
+                continue
+            problem = f"the request waited over {self._patience:g} s to begin (--max-waiting-time)"
+            first.fail(BusyError(None, problem))
+            self.abort(sequence.request for sequence in batch)
+
     def _plan(self, lane: Lane) -> Plan:
-        plan, cache = Plan(lane), self.cache
+        plan, cache = Plan(lane), lane.cache
         tokens, rows = self._max_step_tokens, self._max_step_tokens * _HEAD_ROWS_PER_TOKEN
         claimed: set[Hashable] = set()
         full = False
@@ -122,7 +161,7 @@ class Scheduler:
                 full = True  # Those behind it wait too, or it might never find room.
                 continue
             if sequence.catching_up and table.root is not None:
-                self._match(sequence)
+                self._match(lane, sequence)
                 if table.length < known:
                     frontier = cache.frontier(table, sequence.tokens)
                     if frontier in claimed:
@@ -136,7 +175,7 @@ class Scheduler:
                 end = known  # An encoder's sequence cannot be cut.
             draft: list[int] = []
             if end > table.length:
-                if not self._make_room(sequence, end):
+                if not self._make_room(lane, sequence, end):
                     break
                 if drafts > 0 and not sequence.catching_up:
                     draft = sequence.draft(min(drafts, tokens - 1))
@@ -150,7 +189,9 @@ class Scheduler:
             used, complete = sequence.read(plan.step, end, rows)
             rows -= used
             plan.members.append(sequence)
-            sequence.timeline.started = sequence.timeline.started or time.monotonic()
+            if sequence.timeline.started is None:
+                sequence.timeline.started = time.monotonic()
+                self._unbegun.pop(sequence, None)
             if complete and end == known and sequence.request.max_tokens:
                 plan.step.draws += sequence.draws(draft)
                 plan.drawing.append((sequence, draft))
@@ -162,35 +203,30 @@ class Scheduler:
     def _start(self, lane: Lane, sequence: Sequence) -> bool:
         """Only if all its known tokens fit: starting and being preempted again is wasted work."""
         table, cached = sequence.table, sequence.cached_tokens
-        adapter = sequence.request.adapter
-        table.root = (
-            (lane, lane.epoch, adapter and adapter.serial, sequence.request.salt)
-            if lane.program.causal
-            else None
-        )
-        self._match(sequence)
-        first = min(other.running[0].order for other in self.busy())
-        if sequence.order == first or self.cache.has_room(table, len(sequence.tokens)):
+        table.root = lane.root(sequence.request.adapter, sequence.request.salt)
+        self._match(lane, sequence)
+        first = min(other.running[0].order for other in self.busy() if other.cache is lane.cache)
+        if sequence.order == first or lane.cache.has_room(table, len(sequence.tokens)):
             return True
-        self.cache.release(table, sequence.tokens)
+        lane.cache.release(table, sequence.tokens)
         sequence.cached_tokens = cached
         return False
 
-    def _match(self, sequence: Sequence) -> None:
+    def _match(self, lane: Lane, sequence: Sequence) -> None:
         before = sequence.table.length
-        self.cache.match(sequence.table, sequence.tokens)
+        lane.cache.match(sequence.table, sequence.tokens)
         if not sequence.preemptions:
             sequence.cached_tokens += sequence.table.length - before
 
-    def _make_room(self, sequence: Sequence, end: int) -> bool:
+    def _make_room(self, lane: Lane, sequence: Sequence, end: int) -> bool:
         """Preempts from the back of the queue. The front always gets room, so all requests end."""
-        while not self.cache.has_room(sequence.table, end):
+        while not lane.cache.has_room(sequence.table, end):
             # A frozen model's sequences would hold their blocks for as long as it stays so.
             holders = [
-                ((lane.frozen, s.order), s)
-                for lane in self.lanes
-                for s in lane.running
-                if s.table.blocks
+                ((other.frozen, s.order), s)
+                for other in self.lanes
+                for s in other.running
+                if s.table.blocks and other.cache is lane.cache
             ]
             place, victim = max(
                 holders, key=lambda holder: holder[0], default=((False, ()), sequence)
@@ -201,7 +237,7 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.cache.release(sequence.table, sequence.tokens)
+        self.lanes[sequence.request.model].cache.release(sequence.table, sequence.tokens)
         sequence.catching_up = True
         sequence.preemptions += 1
         self.counts.preemptions += 1
@@ -209,13 +245,16 @@ class Scheduler:
 
     def commit(self, plan: Plan, drawn: list[int]) -> None:
         """Takes the results of a step that has run."""
-        size, counts, results = self.cache.block_tokens, self.counts, iter(drawn)
+        cache = plan.lane.cache
+        size, counts, results = cache.block_tokens, self.counts, iter(drawn)
         counts.steps += 1
         now, before = time.monotonic(), counts.computed_tokens
         for sequence, end in plan.advancing:
             counts.computed_tokens += end - sequence.table.length
             sequence.table.length = end
         self.observer.stepped(self.lanes.index(plan.lane), counts.computed_tokens - before)
+        # The clock also moves with the work done, or a stream of new requests would hold it back.
+        self._clock += (counts.computed_tokens - before) / len(plan.lane.running)
         for sequence, draft in plan.drawing:
             accepted = sequence.accept(list(itertools.islice(results, len(draft) + 1)), draft)
             counts.generated_tokens += accepted + 1
@@ -226,11 +265,11 @@ class Scheduler:
                 counts.drafted_tokens += len(draft)
                 counts.accepted_drafts += accepted
                 sequence.table.length += accepted
-                self.cache.trim(sequence.table)
+                cache.trim(sequence.table)
         for sequence, _ in plan.advancing:
             table = sequence.table
             if sequence.catching_up or table.length // size > table.published // size:
-                self.cache.publish(table, sequence.tokens)
+                cache.publish(table, sequence.tokens)
         for sequence, _ in plan.drawing:
             sequence.catching_up = False
         for sequence in plan.ending:
@@ -252,9 +291,12 @@ class Scheduler:
                 self.observer.ended(sequence)
             sequence.deliver()
             if sequence.finish_reason:
-                self.cache.release(sequence.table, sequence.tokens)
+                lane = self.lanes[sequence.request.model]
+                lane.cache.release(sequence.table, sequence.tokens)
                 del self.sequences[sequence.request]
-                ended.add(self.lanes[sequence.request.model])
+                self._unbegun.pop(sequence, None)
+                self.counts.cached_tokens += sequence.cached_tokens
+                ended.add(lane)
         for lane in ended:
             lane.running = [sequence for sequence in lane.running if not sequence.finish_reason]
 
@@ -270,7 +312,7 @@ class Scheduler:
         """Requests that start from now on find nothing in the cache."""
         for lane in self.lanes:
             lane.epoch += 1
-        self.cache.clear()
+            lane.cache.clear(lane.store)
 
     def restart(self, model: int) -> None:
         """Takes a model's sequences back to their known tokens, and forgets all that it cached."""
@@ -279,7 +321,7 @@ class Scheduler:
             if sequence.table.blocks:
                 self._preempt(sequence)
         lane.epoch += 1
-        self.cache.clear(lane.store)
+        lane.cache.clear(lane.store)
 
     def renew(self, model: int, version: str, fingerprint: str) -> None:
         """After a change of weights."""
@@ -303,3 +345,5 @@ class Scheduler:
         held, lane.held = lane.held, []
         for sequence in held:
             lane.enqueue(sequence)
+        for first in [first for first in self._unbegun if first.table.store is lane.store]:
+            self._unbegun[first] = time.monotonic() + self._patience, self._unbegun.pop(first)[1]

@@ -28,7 +28,7 @@ class Sequence:
     def __init__(self, request: Request, table: Table, block_tokens: int, program: Program) -> None:
         self.request = request
         self.table = table
-        self.order: tuple[int, ...] = ()
+        self.order: tuple[float, ...] = ()
         self.timeline = Timeline(time.monotonic())
         self.tokens = request.prompt  # Shared with the other samples until it has to grow.
         self.prompt_length = len(self.tokens)

@@ -19,7 +19,7 @@ from logprobe.service.prompts import Chat, has_bos, render_chat
 
 Pair = tuple[list[int], list[int]]
 # lm-eval passes these to every model. The engine makes its own batches, and runs no model's code.
-_IGNORED = ("batch_size", "max_batch_size", "trust_remote_code", "device")
+_IGNORED = ("batch_size", "max_batch_size", "trust_remote_code")
 
 
 @register_model("logprobe")
@@ -41,6 +41,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         options = {key: value for key, value in options.items() if key not in _IGNORED}
+        if options.get("device") == "cuda:0":  # Its default, also on a machine with no GPU.
+            del options["device"]
         self._model = pretrained if isinstance(pretrained, Model) else Model(pretrained, **options)
         self._planner = self._model._planner
         self._served = self._planner.require("generate")

@@ -1,19 +1,20 @@
 """A trainer's client for a logprobe server."""
 
-import io
 import json
+import math
 import random
-import urllib.error
-import urllib.request
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlencode
 
 import numpy as np
 from numpy.typing import NDArray
 
+from logprobe.integrations.fleet import Fleet
 from logprobe.integrations.torch_weights import serialize
+from logprobe.models.files.tensors import parse_header
 
 
 @dataclass(frozen=True)
@@ -37,34 +38,48 @@ class Scored:
 
 
 class TrainerClient:
-    """Samples, scores and rewards through a server, and sends it new weights.
+    """Samples, scores and rewards through a server or a list of them, and sends them new weights.
 
-    A refusal raises RuntimeError with the server's message.
+    A refusal raises RuntimeError with the server's message. With several servers, work is shared
+    out among them, and that of one that fails goes to another.
     """
 
     def __init__(
         self,
-        url: str = "http://127.0.0.1:8000",
+        url: str | Sequence[str] = "http://127.0.0.1:8000",
         *,
         model: str | None = None,
         admin_key: str | None = None,
+        api_key: str | None = None,
     ) -> None:
-        self._url, self._model = url.rstrip("/"), model
-        self._headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+        # The admin's key opens every route.
+        self._fleet = Fleet([url] if isinstance(url, str) else url, admin_key or api_key)
+        self._model = model
 
-    def _send(self, path: str, content: Any, **headers: str) -> bytes:
-        request = urllib.request.Request(self._url + path, content, self._headers | headers)
-        try:
-            with urllib.request.urlopen(request) as reply:
-                return bytes(reply.read())
-        except urllib.error.HTTPError as error:
-            raise RuntimeError(
-                f"{path} answered {error.code}: {error.read().decode(errors='replace')}"
-            ) from None
+    @classmethod
+    def from_router(
+        cls,
+        url: str,
+        *,
+        model: str | None = None,
+        admin_key: str | None = None,
+        api_key: str | None = None,
+    ) -> Self:
+        """A client of the workers that an sglang-router has now."""
+        router = Fleet([url], api_key)
+        workers = json.loads(router.send(router.urls[0], "/workers"))["workers"]
+        urls = sorted(worker["url"] for worker in workers)
+        return cls(urls, model=model, admin_key=admin_key, api_key=api_key)
 
-    def _post(self, path: str, **body: Any) -> bytes:
+    def _post(self, url: str, path: str, **body: Any) -> bytes:
         content = json.dumps({"model": self._model} | body).encode()
-        return self._send(path, content, **{"Content-Type": "application/json"})
+        return self._fleet.send(url, path, content, **{"Content-Type": "application/json"})
+
+    def fingerprints(self) -> dict[str, str | None]:
+        """Each server's by its URL, or None if it did not answer. Equal ones give equal bits."""
+        path = f"/model_info?{urlencode({'model': self._model or ''})}"
+        found, _ = self._fleet.each(lambda url: json.loads(self._fleet.send(url, path)))
+        return {url: found.get(url, {}).get("system_fingerprint") for url in self._fleet.urls}
 
     def sample(
         self,
@@ -92,61 +107,61 @@ class TrainerClient:
             "stop_token_ids": list(stop_token_ids),
         }
         seeds = random.Random(seed)
-        replies = self._post(
-            "/sglang/generate",
-            input_ids=[list(map(int, prompt)) for prompt in prompts],
-            sampling_params=[sampling | {"sampling_seed": seeds.getrandbits(52)} for _ in prompts],
-            return_logprob=True,
-            logprobs_mode="tempered_logprobs",
-        )
-        samples = [_sample(reply) for reply in json.loads(replies)]
-        return [samples[first : first + n] for first in range(0, len(samples), n)]
+        seeded = [(list(map(int, prompt)), seeds.getrandbits(52)) for prompt in prompts]
+
+        def ask(url: str, share: Sequence[tuple[list[int], int]]) -> list[list[Sample]]:
+            replies = self._post(
+                url,
+                "/sglang/generate",
+                input_ids=[ids for ids, _ in share],
+                sampling_params=[sampling | {"sampling_seed": own} for _, own in share],
+                return_logprob=True,
+                logprobs_mode="tempered_logprobs",
+            )
+            samples = [_sample(reply) for reply in json.loads(replies)]
+            return [samples[first : first + n] for first in range(0, len(samples), n)]
+
+        return self._fleet.spread(seeded, ask)
 
     def score(
         self, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0, top_k: int = 0
     ) -> list[Scored]:
-        ids = [list(map(int, sequence)) for sequence in sequences]
-        mode = "tempered_logprobs"
-        stream = io.BytesIO(
-            self._post(
-                "/v1/logprobs",
-                input_ids=ids,
-                top_k=top_k,
-                temperature=temperature,
-                logprobs_mode=mode,
-            )
+        options = {"top_k": top_k, "temperature": temperature, "logprobs_mode": "tempered_logprobs"}
+        return self._fleet.spread(
+            [list(map(int, sequence)) for sequence in sequences],
+            lambda url, ids: _scored(self._post(url, "/v1/logprobs", input_ids=ids, **options)),
         )
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        versions, content = (
-            json.loads(header.pop("__metadata__")["weight_versions"]),
-            bytearray(stream.read()),
-        )
-
-        def array(name: str, dtype: type) -> Any:
-            begin, end = header[name]["data_offsets"]
-            return np.frombuffer(memoryview(content)[begin:end], dtype).reshape(
-                header[name]["shape"]
-            )
-
-        cuts = array("offsets", np.int32)[1:-1]
-        kinds = {"logprobs": np.float32, "top_ids": np.int32, "top_logprobs": np.float32}
-        columns = [np.split(array(name, dtype), cuts) for name, dtype in kinds.items()]
-        return list(map(Scored, *columns, versions))
 
     def reward(
         self, conversations: Sequence[Sequence[dict[str, Any]]], *, model: str | None = None
     ) -> NDArray[np.float32]:
         """A reward model's raw output for each conversation: its last number, if it has several."""
-        reply = json.loads(self._post("/v1/reward", model=model, messages=conversations))
-        return np.array([item["score"][-1] for item in reply["data"]], np.float32)
+
+        def ask(url: str, share: Sequence[Any]) -> list[float]:
+            reply = json.loads(self._post(url, "/v1/reward", model=model, messages=share))
+            return [item["score"][-1] for item in reply["data"]]
+
+        return np.array(self._fleet.spread(conversations, ask), np.float32)
 
     def push_weights(self, model: Any, *, version: str | None = None) -> str:
-        """Makes a transformers or PEFT model's weights the served ones. Returns their version."""
-        size, pieces = serialize(model)
+        """Makes a transformers or PEFT model's weights the served ones. Returns their version.
+
+        With several servers, all that can be reached are updated, and then FleetError names the
+        others. This client gives those no work until a later push reaches them.
+        """
+        if version is None and self._fleet.urls[1:]:  # Each would otherwise count for itself.
+            version = secrets.token_hex(4)
         query = urlencode({"model": self._model or "", "weight_version": version or ""})
-        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
-        reply = self._send(f"/update_weights_from_safetensors?{query}", pieces, **headers)
-        return str(json.loads(reply)["weight_version"])
+
+        def push(url: str) -> str:
+            size, pieces = serialize(model)
+            headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
+            reply = self._fleet.send(
+                url, f"/update_weights_from_safetensors?{query}", pieces, **headers
+            )
+            return str(json.loads(reply)["weight_version"])
+
+        return self._fleet.update(push)
 
     def trl_rollout_func(self) -> Callable[[list[Any], Any], dict[str, Any]]:
         """A `rollout_func` for one TRL GRPO trainer. It keeps the server's weights current."""
@@ -203,6 +218,21 @@ def _prompt_ids(tokenizer: Any, prompt: Any, variables: dict[str, Any]) -> list[
             prompt, add_generation_prompt=True, return_dict=False, **variables
         )
     )
+
+
+def _scored(content: bytes) -> list[Scored]:
+    text = content[8 : 8 + int.from_bytes(content[:8], "little")]
+    tensors, _ = parse_header(text, content)
+
+    def array(name: str, dtype: type) -> Any:
+        shape, offset = tensors[name].shape, tensors[name].offset
+        return np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape).copy()
+
+    cuts = array("offsets", np.int32)[1:-1]
+    kinds = {"logprobs": np.float32, "top_ids": np.int32, "top_logprobs": np.float32}
+    columns = [np.split(array(name, dtype), cuts) for name, dtype in kinds.items()]
+    versions = json.loads(json.loads(text)["__metadata__"]["weight_versions"])
+    return list(map(Scored, *columns, versions))
 
 
 def _sample(reply: dict[str, Any]) -> Sample:

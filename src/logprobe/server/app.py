@@ -7,14 +7,15 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from logprobe.errors import RequestError
 from logprobe.server import bulk, control, fastdeploy, lmdeploy, openai, sglang
-from logprobe.server.context import ServerSettings
-from logprobe.server.metrics import Metrics
+from logprobe.server.access import Guard
+from logprobe.server.context import Shared
 from logprobe.server.openai.errors import OPENAI
 from logprobe.server.pages import PAGES
 from logprobe.server.replies import json_response
@@ -22,8 +23,6 @@ from logprobe.server.routing import Route
 from logprobe.server.shared_paths import with_shared_paths
 from logprobe.server.tracing import Tracing
 from logprobe.server.wire import Json
-from logprobe.service.control import Control
-from logprobe.service.service import Service
 
 ROUTES = with_shared_paths(
     {
@@ -36,19 +35,29 @@ ROUTES = with_shared_paths(
 )
 
 
-def create_app(
-    service: Service, steering: Control, settings: ServerSettings, traces: Any = None
-) -> ASGIApp:
+STATIC_PATHS = frozenset({*PAGES, "/openapi.json"})
+
+
+def create_app(shared: Shared, traces: Any = None) -> ASGIApp:
     """`traces` is an OpenTelemetry tracer provider."""
-    app = Starlette(exception_handlers={HTTPException: _no_route})
-    app.state.service, app.state.control, app.state.settings = service, steering, settings
-    app.state.metrics = service.engine.scheduler.observer = Metrics(service)
+    routed = Starlette(exception_handlers={HTTPException: _no_route})
+    routed.state.shared = shared
     for path, route in ROUTES.items():
-        app.add_route(path, route.serve, list(route.methods))
+        routed.add_route(path, route.serve, list(route.methods))
     for path, page in PAGES.items():
-        app.add_route(path, page)
-    app.add_route("/openapi.json", lambda request: json_response(_document()))
-    return Tracing(app, traces) if traces else app
+        routed.add_route(path, page)
+    routed.add_route("/openapi.json", lambda request: json_response(_document()))
+
+    app: ASGIApp = Guard(
+        Tracing(routed, traces) if traces else routed, shared.settings, STATIC_PATHS, _refuse
+    )
+    if origins := shared.settings.allowed_origins:
+        app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["Retry-After"])
+    return app
+
+
+def _refuse(path: str, error: RequestError) -> Response:
+    return (ROUTES[path].dialect if path in ROUTES else OPENAI).refuse(error)
 
 
 async def _no_route(request: Request, exception: Exception) -> Response:
@@ -91,5 +100,9 @@ def _document() -> Json:
         "paths": {
             path: {route.methods[0].lower(): operation(route)} for path, route in ROUTES.items()
         },
-        "components": {"schemas": definitions["$defs"]},
+        "security": [{}, {"key": []}],
+        "components": {
+            "schemas": definitions["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
     }

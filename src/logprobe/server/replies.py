@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,13 @@ from logprobe.service.job import Job, whole
 log = logging.getLogger(__name__)
 # Events with more values than this are built off the event loop.
 _QUICK_VALUES = 512
+# Many, so that a few slow bodies or replies do not hold up the rest.
+THREADS = ThreadPoolExecutor(64, "request")
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Dialect:
 
     def refuse(self, error: Exception) -> Response:
         status, body = self.body(error)
-        return json_response(body, status)
+        return json_response(body, status, _HEADERS.get(status))
 
 
 @dataclass
@@ -76,24 +84,26 @@ def _is_quick(updates: list[Update]) -> bool:
 class JobResponse(Response):
     def __init__(self, pending: Pending, dialect: Dialect) -> None:
         super().__init__(headers=pending.headers)
-        self._pending, self._dialect = pending, dialect
+        self.job, self._pending, self._dialect = pending.job, pending, dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            self._pending.job.abort()
+            self.job.abort()
 
-        scope[JOB] = self._pending.job
+        scope[JOB] = self.job
         watcher = asyncio.create_task(watch())
         try:
             if self._pending.events:
-                await self._stream(self._pending.events, send)
-            elif response := await self._whole(watcher):
+                response = await self._stream(self._pending.events, send)
+            else:
+                response = await self._whole(watcher)
+            if response:
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
-            self._pending.job.abort()
+            self.job.abort()
 
     async def _batches(self) -> AsyncIterator[list[Update]]:
         loop, ready, done = asyncio.get_running_loop(), asyncio.Event(), False
@@ -102,11 +112,11 @@ class JobResponse(Response):
             with suppress(RuntimeError):  # The loop has closed, and nobody is left to tell.
                 loop.call_soon_threadsafe(ready.set)
 
-        self._pending.job.listen(wake)
+        self.job.listen(wake)
         while not done:
             await ready.wait()
             ready.clear()
-            updates, done = self._pending.job.take()
+            updates, done = self.job.take()
             yield updates
 
     async def _whole(self, watcher: asyncio.Task[None]) -> Response | None:
@@ -115,13 +125,18 @@ class JobResponse(Response):
             updates = [update async for batch in self._batches() for update in batch]
             if watcher.done():
                 return None
-            return await asyncio.to_thread(
-                lambda: json_response(pending.reply(whole(updates)), headers=pending.headers)
+            return await asyncio.get_running_loop().run_in_executor(
+                THREADS,
+                lambda: json_response(pending.reply(whole(updates)), headers=pending.headers),
             )
         except Exception as error:
             return self._dialect.refuse(error)
 
-    async def _stream(self, events: Callable[[Update], Iterable[Json]], send: Send) -> None:
+    async def _stream(
+        self, events: Callable[[Update], Iterable[Json]], send: Send
+    ) -> Response | None:
+        """Returns a refusal if the job fails before its first update, while a status can say so."""
+
         def encode(updates: list[Update]) -> bytes:
             return _frames(event for update in updates for event in events(update))
 
@@ -130,18 +145,25 @@ class JobResponse(Response):
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
         ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        loop, begun = asyncio.get_running_loop(), False
         try:
             async for updates in self._batches():
+                if updates and not begun:
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
+                    begun = True
+                quick = _is_quick(updates)
                 body = (
                     encode(updates)
-                    if _is_quick(updates)
-                    else await asyncio.to_thread(encode, updates)
+                    if quick
+                    else await loop.run_in_executor(THREADS, encode, updates)
                 )
                 if body:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = _frames(self._pending.closing())
+            last = await loop.run_in_executor(THREADS, _frames, self._pending.closing())
         except Exception as error:
+            if not begun:
+                return self._dialect.refuse(error)
             _, problem = self._dialect.body(error)
             last = _frames([problem if "error" in problem else {"error": problem}])
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+        return None

@@ -16,8 +16,9 @@ from starlette.responses import Response
 from logprobe.errors import RequestError, TooLargeError
 from logprobe.server.access import check_admin
 from logprobe.server.context import Call
-from logprobe.server.replies import Dialect, JobResponse, Pending, json_response
+from logprobe.server.replies import THREADS, Dialect, JobResponse, Pending, json_response
 from logprobe.server.wire import Body, Json
+from logprobe.text.nesting import deeper_than
 
 # A drain or a broadcast can hold its thread for minutes, and must not take those of inference.
 _ADMIN_THREADS = ThreadPoolExecutor(64, "admin")
@@ -39,38 +40,45 @@ class Route:
     choose: Callable[[Any], "Route"] | None = None
 
     async def serve(self, request: Request) -> Response:
-        state = request.app.state
         call = Call(
-            state.service,
-            state.control,
-            state.settings,
-            state.metrics,
-            request.headers,
-            request.query_params,
+            **vars(request.app.state.shared),
+            headers=request.headers,
+            query=request.query_params,
+            address=request.scope["server"],
         )
         if self.methods == ["GET"]:  # These only read, and must answer while all threads are busy.
             return self._answer(call, b"")
         try:
             if self.admin:
-                check_admin(call)
+                check_admin(call.settings, call.headers)
+            else:
+                call.admission.check()
             if self.upload:
                 return json_response(await _upload(self.handler, call, request))
-            content = await _read(request, state.service.settings.limits.max_body_bytes)
+            content = await _read(request, call.service.settings.limits.max_body_bytes)
+            # However busy the server is, it can be paused or told to abort.
+            leave = None if self.admin else call.admission.enter(len(content))
         except ClientDisconnect:
             return self.dialect.refuse(
                 RequestError(None, "the client left before sending the whole body")
             )
         except Exception as error:
             return self.dialect.refuse(error)
-        threads = _ADMIN_THREADS if self.admin else None
-        return await asyncio.get_running_loop().run_in_executor(
-            threads, self._answer, call, content
+        response = await asyncio.get_running_loop().run_in_executor(
+            _ADMIN_THREADS if self.admin else THREADS, self._answer, call, content
         )
+        if leave and isinstance(response, JobResponse):
+            response.job.at_end(leave)
+        elif leave:
+            leave()
+        return response
 
     def _answer(self, call: Call, content: bytes) -> Response:
         route = self
         try:
-            data = _decode(content) if self.body else None
+            data = (
+                _decode(content, call.service.settings.limits.max_json_depth) if self.body else None
+            )
             route = self.choose(data) if self.choose else self
             result = (
                 route.handler(call, route.body.parse(data)) if route.body else route.handler(call)
@@ -104,13 +112,18 @@ async def _upload(handler: Callable[..., Any], call: Call, request: Request) -> 
         raise
 
 
-def _decode(content: bytes) -> Json:
+def _decode(content: bytes, deepest: int) -> Json:
+    too_deep = RequestError(None, f"the JSON is nested over {deepest} deep (--max-json-depth)")
     try:
         data = orjson.loads(content.removeprefix(b"\xef\xbb\xbf") or b"{}")
     except orjson.JSONDecodeError as error:
+        if "depth" in error.msg or "recursion" in error.msg:
+            raise too_deep from None
         raise RequestError(None, f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise RequestError(None, "the body must be a JSON object")
+    if deeper_than(data, deepest):
+        raise too_deep
     return data
 
 

@@ -62,7 +62,7 @@ class Control:
         self.pause(model, mode, "asleep")
         scheduler = self._engine.scheduler
         self._engine.call(lambda: scheduler.restart(model.lane))
-        self._engine.call(scheduler.cache.shrink)
+        self._engine.call(scheduler.lanes[model.lane].cache.shrink)
 
     def load_adapter(self, model: ServedModel, name: str, source: str, replacing: bool) -> None:
         service = self._service

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from logprobe.engine.loop import Engine
 from logprobe.engine.request import Request, Update, fold
+from logprobe.errors import RequestError
+
+_MOST_PIECES = 64
 
 
 @dataclass
@@ -35,7 +38,9 @@ class Job:
 
     def __init__(self, engine: Engine, choices: int, on_end: Callable[["Job"], None]) -> None:
         self.choices, self.account = choices, Account()
-        self._engine, self._on_end = engine, on_end
+        self._engine = engine
+        self._on_end: list[Callable[[], object]] = [lambda: on_end(self)]
+        self._failure: RequestError | None = None
         self._lock = threading.Lock()
         self._unread: dict[int, list[Update]] = {}
         self._unfinished = choices
@@ -68,13 +73,29 @@ class Job:
         with self._lock:
             self.account.add(update)
             idle = not self._unread
-            self._unread.setdefault(update.index, []).append(update)
+            (pieces := self._unread.setdefault(update.index, [])).append(update)
+            if len(pieces) > _MOST_PIECES and not update.error:
+                pieces[:] = [fold(pieces)]
             self._unfinished -= update.finish_reason is not None
             if not self._unfinished:
                 self._requests = {}
-                self._on_end(self)
+                while self._on_end:
+                    self._on_end.pop()()
         if idle:
             self._wake()
+
+    def fail(self, error: RequestError) -> None:
+        """For when the engine cannot say so itself."""
+        self._failure = error
+        self._wake()
+
+    def at_end(self, action: Callable[[], object]) -> None:
+        """It is called once the engine has no more to do for this job, whoever has read what."""
+        with self._lock:
+            if self._unfinished:
+                self._on_end.append(action)
+                return
+        action()
 
     def listen(self, wake: Callable[[], object]) -> None:
         """`wake` is called, on any thread, whenever `take` may have something new."""
@@ -86,6 +107,8 @@ class Job:
         with self._lock:
             unread, self._unread = self._unread, {}
             done = not self._unfinished
+        if self._failure and not done:
+            raise self._failure
         updates = [fold(pieces) for pieces in unread.values()]
         for update in updates:
             if update.error:

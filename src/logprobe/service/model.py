@@ -17,7 +17,7 @@ from logprobe.models.definition import define
 from logprobe.models.files.checkpoint import Digests, load_weights
 from logprobe.models.files.hub import ADAPTER_CONFIG, TOKENIZER_FILES, locate, read_json
 from logprobe.service import fingerprint
-from logprobe.service.settings import ModelSettings
+from logprobe.service.settings import Limits, ModelSettings
 from logprobe.text.grammar import Grammars
 from logprobe.text.template import find_templates
 from logprobe.text.tokenizer import Tokenizer
@@ -37,8 +37,8 @@ class ServedModel:
     parent: str | None = None  # The name of the model that a loaded adapter changes.
     capacity: int  # The most tokens that the cache can hold for it.
 
-    def __init__(self, settings: ModelSettings, backend: Backend) -> None:
-        self.settings = settings
+    def __init__(self, settings: ModelSettings, backend: Backend, limits: Limits) -> None:
+        self.settings, self._limits = settings, limits
         self.names = settings.names or (settings.source,)
         folder = own_folder = locate(settings.source, settings.revision)
         if not (folder / "config.json").is_file() and (folder / ADAPTER_CONFIG).is_file():
@@ -96,13 +96,15 @@ class ServedModel:
     def _read_adapter(self, folder: Path, backend: Backend) -> Adapter:
         pairs = read_adapter(folder, self.program)
         return Adapter(
-            next(_LOADS), backend.adapter(pairs, self.dtype), fingerprint.of_adapter(pairs)
+            next(_LOADS),
+            backend.adapter(self.program, pairs, self.dtype),
+            fingerprint.of_adapter(pairs),
         )
 
     def _load_text(self, folder: Path) -> None:
         if self.settings.tokenizer:
             folder = locate(self.settings.tokenizer, weights=False)
-        self.tokenizer = tokenizer = Tokenizer(folder)
+        self.tokenizer = tokenizer = Tokenizer(folder, self._limits.max_prompt_characters)
         self.vocabulary = Vocabulary(tokenizer.backend, self.size)
         self.templates = find_templates(folder, tokenizer.config, self.settings.chat_template)
         own = tokenizer.id_of(tokenizer.special_tokens.get("eos_token"))

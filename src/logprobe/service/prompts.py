@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from logprobe.backends.step import NO_SECOND_SEGMENT, Floats
+from logprobe.engine.request import row_keys
 from logprobe.errors import RequestError
 from logprobe.models.files.checkpoint import read_tensors
 from logprobe.models.files.tensors import FLOATS
@@ -29,6 +30,10 @@ class Prompt:
     embeddings: Floats | None = None
     second_segment: int = NO_SECOND_SEGMENT
     following: int | None = None  # Only scored: it takes no place in the context.
+
+    def keys(self) -> list[int]:
+        """What the engine knows it by: its ids, or digests of its embeddings."""
+        return self.ids if self.embeddings is None else row_keys(self.embeddings)
 
     def echo(self, model: ServedModel) -> tuple[str, list[int]]:
         """Its text, as given if it came as text, and each token's offset in that."""
@@ -171,7 +176,11 @@ def render_chat(model: ServedModel, settings: Settings, chat: Chat) -> str:
     }
     messages = [plain_message(message) for message in chat.messages]
     text = render(
-        template_for(model, settings, chat), messages, variables, chat.continue_final_message
+        template_for(model, settings, chat),
+        messages,
+        variables,
+        chat.continue_final_message,
+        settings.limits.max_template_seconds,
     )
     return text.encode(errors="replace").decode()  # Parsed arguments may hold lone surrogates.
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from logprobe.backends.step import Bitmask, Report, Sampling
-from logprobe.engine.request import Request, Update, row_keys
+from logprobe.engine.request import Request, Update
 from logprobe.errors import RequestError, TooLongError
 from logprobe.service.model import ServedModel
 from logprobe.service.options import Options
@@ -94,7 +94,11 @@ class Recipe:
         )
         self._allowed = self._mask()
         self._banned = self._bad_words()
-        self._matcher = model.grammars.compile(options.grammar) if options.grammar else None
+        self._matcher = None
+        if grammar := options.grammar:
+            size = len(str(grammar.source).encode(errors="replace")) + len(grammar.whitespace or "")
+            at_most(grammar.field, size, limits.max_grammar_bytes, "max-grammar-bytes")
+            self._matcher = model.grammars.compile(grammar, limits.max_grammar_fuel)
         shown = {model.tokenizer.id_of(token) for token in options.shown_tokens}
         self._hidden = (
             model.vocabulary.special - shown if options.skip_special_tokens else frozenset()
@@ -162,6 +166,9 @@ class Recipe:
         for word in self.options.bad_words:
             if not (word := word.lstrip()):
                 raise RequestError("bad_words", "a word must not be empty")
+            at_most(
+                "bad_words", len(word), self._settings.limits.max_stop_length, "max-stop-length"
+            )
             for form in (word, f" {word}"):
                 ids = self.model.tokenizer.encode(form, add_special_tokens=False).ids
                 check_ids(self.model, "bad_words", ids)
@@ -223,7 +230,7 @@ class Recipe:
         pattern = self._settings.logits_processor_pattern
         shared = Request(
             self.model.lane,
-            prompt.ids if prompt.embeddings is None else row_keys(prompt.embeddings),
+            prompt.keys(),
             deliver,
             stream=options.stream,
             priority=options.priority,

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from logprobe.backends.cpu import CpuBackend
+from logprobe.backends.choice import open_backend
 from logprobe.backends.protocol import Backend
-from logprobe.engine.cache import BlockCache
 from logprobe.engine.loop import Engine
 from logprobe.engine.request import Request
 from logprobe.engine.scheduler import Scheduler
-from logprobe.errors import ModelError, NotFoundError, RequestError
+from logprobe.errors import EngineError, ModelError, NotFoundError, RequestError
 from logprobe.service import pooling
 from logprobe.service.job import Job
+from logprobe.service.memory import caches_for
 from logprobe.service.model import ServedModel
 from logprobe.service.options import Options
 from logprobe.service.prompts import Prompt
@@ -30,8 +30,6 @@ _KINDS: dict[Task, str] = {
     "score": "is a reward model or classifier: use /v1/reward, /classify, /score or /pooling",
     "embed": "is an embedding model: use /v1/embeddings",
 }
-# The prefix cache fills whatever it is given, so by default it leaves most memory to others.
-_CACHE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,17 @@ class Service:
         self, models: Sequence[ModelSettings], settings: Settings, backend: Backend | None = None
     ) -> None:
         self.settings = settings
-        self.backend = backend or CpuBackend(settings.threads)
         names = [name for model in models for name in model.names or (model.source,)]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ModelError(f"two models are named {twice}: give one of them `,name=OTHER`")
-        self.models = [self._load(model) for model in models]
-        self.engine = Engine(self._scheduler())
+        self.backend = backend or open_backend(settings.hardware)
+        self.step_tokens = settings.max_num_batched_tokens or self.backend.step_tokens
+        try:
+            self.models = [self._load(model) for model in models]
+            self.engine = Engine(self._scheduler())
+        except BaseException:
+            self.backend.close()
+            raise
         self.adapters: dict[str, ServedModel] = {}  # Replaced, never changed in place.
         # With its lane, and the name of each prompt if it has any.
         self._jobs: dict[Job, tuple[int, Sequence[str]]] = {}
@@ -65,7 +68,7 @@ class Service:
 
     def _load(self, settings: ModelSettings) -> ServedModel:
         start = time.perf_counter()
-        model = ServedModel(settings, self.backend)
+        model = ServedModel(settings, self.backend, self.settings.limits)
         log.info(
             "%s: %s in %s, context of %d tokens, loaded in %.1f s",
             *(
@@ -79,37 +82,54 @@ class Service:
         return model
 
     def _scheduler(self) -> Scheduler:
-        settings, size = self.settings, self.backend.block_tokens
-        largest = max(model.block_bytes for model in self.models)
-        if settings.kv_cache_tokens:
-            budget = -(-settings.kv_cache_tokens // size) * largest
-        else:
-            free = self.backend.free_memory()
-            one_context = max(-(-m.context // size) * m.block_bytes for m in self.models)
-            budget = max(largest, int(free * _CACHE_SHARE), min(one_context, int(free * 0.8)))
+        settings, backend = self.settings, self.backend
         scheduler = Scheduler(
-            BlockCache(budget, size),
             settings.max_num_seqs,
-            settings.max_num_batched_tokens,
+            self.step_tokens,
             settings.num_speculative_tokens,
+            settings.limits.max_waiting_time,
         )
-        for model in self.models:
-            blocks = min(budget // model.block_bytes, 1 << 25)
+        caches = caches_for(self.models, backend, settings.kv_cache_tokens, self.step_tokens)
+        for model, cache in zip(self.models, caches, strict=True):
+            blocks = min(cache.budget // model.block_bytes, 1 << 25)
             try:
-                runner = self.backend.start(model.program, model.weights, blocks)
+                runner = backend.start(model.program, model.weights, blocks)
             except (ValueError, MemoryError) as error:
                 raise ModelError(f"{model.name} cannot be started: {error}") from error
-            fingerprint = model.fingerprint_of(model.digests, self.backend)
-            model.lane = scheduler.add_model(model.program, runner, model.block_bytes, fingerprint)
-            model.capacity = blocks * size
+            fingerprint = model.fingerprint_of(model.digests, backend)
+            model.lane = scheduler.add_model(
+                model.program, runner, cache, model.block_bytes, fingerprint
+            )
+            model.capacity = blocks * backend.block_tokens
         log.info(
-            "%s; cache of %d tokens (%.1f GB, taken as it fills)",
-            *(self.backend.describe(), budget // largest * size, budget / 1e9),
+            "%s; cache of %d tokens (%.1f GB%s)",
+            backend.describe(),
+            self.models[0].capacity,
+            sum(cache.budget for cache in set(caches)) / 1e9,
+            ", taken as it fills" * backend.shares_cache,
         )
+        if not backend.exact:
+            log.warning("these operations are not bit-exact: a logprob can move with the batch")
         return scheduler
 
     def close(self) -> None:
         self.engine.close()
+        self.backend.close()
+
+    def diagnose(self) -> EngineError | None:
+        """Why the engine works no more, if so. If it cannot say so, this fails its requests."""
+        engine, limit = self.engine, self.settings.limits.max_step_time
+        problem, since = self.backend.failure(), engine.busy_since
+        if since is not None and time.monotonic() - since > limit:
+            problem = f"the engine has stalled: a step has taken over {limit:g} s (--max-step-time)"
+        if problem and not engine.failure:
+            log.error("%s", problem)
+            engine.give_up(failure := EngineError(None, problem))
+            with self._lock:
+                jobs = list(self._jobs)
+            for job in jobs:
+                job.fail(failure)
+        return engine.failure
 
     def model(self, name: str | None, *tasks: Task) -> ServedModel:
         """The model of that name, or else the first that can do one of the tasks, in order."""
@@ -198,6 +218,8 @@ class Service:
         if not prompts:
             raise RequestError(None, "the request has no input")
         at_most(prompts[0].field, len(prompts), self.settings.limits.max_prompts, "max-prompts")
+        for prompt in prompts if self.settings.log_prompts else ():
+            log.info("prompt: %.2000r", prompt.source[0] if prompt.source else prompt.ids[:2000])
 
     def _check_reply(self, values: int) -> None:
         if values > (limit := self.settings.limits.max_reply_values):
@@ -262,8 +284,11 @@ class Service:
         lanes = [scheduler.lanes[model.lane]] if model else scheduler.lanes
         running = sum(len(lane.running) for lane in lanes)
         waiting = sum(len(lane.waiting) + len(lane.held) for lane in lanes)
-        blocks = scheduler.cache.held_bytes // unit.block_bytes
-        return Load(running, waiting, blocks * self.backend.block_tokens, unit.capacity)
+        caches, size = {lane.cache for lane in lanes}, self.backend.block_tokens
+        held, budget = sum(c.held_bytes for c in caches), sum(c.budget for c in caches)
+        return Load(
+            running, waiting, held // unit.block_bytes * size, budget // unit.block_bytes * size
+        )
 
     def adapters_in_use(self) -> tuple[list[str], list[str]]:
         """The names of those with sequences that have begun, and of those with some that wait."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from logprobe.backends.hardware import Hardware
+
 LogprobsMode = Literal[
     "raw_logprobs", "tempered_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
 ]
@@ -25,27 +27,37 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class Limits:
-    """On one request. Each has the flag of its name."""
+    """Each has the flag of its name."""
 
     max_body_bytes: int = 256 << 20
+    max_json_depth: int = 128
     max_prompts: int = 16384
+    max_prompt_characters: int = 8 << 20
     max_n: int = 16384  # Also of all choices together.
     max_beam_width: int = 256
     max_stops: int = 256
     max_stop_length: int = 1024
     max_logprobs: int | None = None
     max_reply_values: int = 10_000_000
+    max_grammar_bytes: int = 1 << 20
+    max_grammar_fuel: int = 1_000_000
+    max_template_seconds: float = 10
+    max_queued_requests: int = 16384
+    max_queued_bytes: int = 1 << 30
+    max_waiting_time: float = 3600
+    max_step_time: float = 600
 
 
 @dataclass(frozen=True)
 class Settings:
-    threads: int | None = None
+    hardware: Hardware = field(default_factory=Hardware)
     max_num_seqs: int = 256
-    max_num_batched_tokens: int = 576
+    max_num_batched_tokens: int | None = None
     num_speculative_tokens: int = 5
     kv_cache_tokens: int | None = None
     logprobs_mode: LogprobsMode | None = None
     logits_processor_pattern: str | None = None
     trust_request_chat_template: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    log_prompts: bool = False
     limits: Limits = field(default_factory=Limits)

@@ -42,7 +42,7 @@ class Staging:
         self.digests: Digests = {}
         self.names = {source.name for source in sources_of(program)}
         with refusing():
-            self.weights = backend.allocate(program, model.dtype, model.int8)
+            self.weights = backend.allocate(program, model.dtype, model.int8, staged=True)
 
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         with refusing():
@@ -93,7 +93,7 @@ class Updater:
             fingerprint = self._model.fingerprint_of(staging.digests, self._backend)
 
             def swap() -> None:
-                self._model.weights.swap(staging.weights)
+                self._model.weights.take(staging.weights)
                 self._engine.scheduler.renew(self._model.lane, label, fingerprint)
                 self._model.digests = staging.digests
 

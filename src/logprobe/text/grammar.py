@@ -68,7 +68,8 @@ class Grammars:
         self._tree: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, grammar: Grammar) -> Matcher:
+    def compile(self, grammar: Grammar, fuel: int) -> Matcher:
+        """`fuel` bounds the work of compiling, and a fifth of it that of each token's mask."""
         from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
         if not self._ends:
@@ -79,7 +80,13 @@ class Grammars:
                 self._tree = self._tree or LLTokenizer(
                     self._tokenizer.to_str(), size, [*self._ends]
                 )
-            limits = LLParserLimits(verbose_errors=False)
+            limits = LLParserLimits(
+                initial_lexer_fuel=fuel,
+                step_lexer_fuel=fuel // 5,
+                max_items_in_row=max(100, fuel // 500),
+                step_max_items=max(2500, fuel // 20),
+                verbose_errors=False,
+            )
             matcher = LLMatcher(self._tree, self._translate(grammar), log_level=0, limits=limits)
         except (
             ValueError,
@@ -104,7 +111,7 @@ class Grammars:
             return grammar_from("json", _schema(source, grammar))
         if grammar.kind == "choice":
             options = (json.dumps(option, ensure_ascii=False) for option in source)
-            return grammar_from("lark", "start: " + " | ".join(options))
+            return grammar_from("lark", "start: CHOICE\nCHOICE: " + " | ".join(options))
         if grammar.kind != "structural_tag":
             return grammar_from(grammar.kind, source)
         tags = [
@@ -140,4 +147,5 @@ def _closed(schema: Any) -> Any:
 
 
 def _first_lines(error: str) -> str:
-    return " ".join(error.split())[:400]
+    spent = any(word in error for word in ("fuel", "too big", "too complex", "too many", "max is"))
+    return " ".join(error.split())[:400] + " (--max-grammar-fuel)" * spent

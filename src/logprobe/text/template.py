@@ -11,13 +11,15 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from logprobe.errors import ModelError, RequestError
 from logprobe.models.files.hub import read_json
+from logprobe.text.sandbox import Sandbox, budget
 
 Message = dict[str, Any]
 _OPEN_END = "LOGPROBEOPENEND "
+_LONGEST_SOURCE = 1 << 18
+_COMPILING_SECONDS = 10
 
 
 class _Generation(Extension):
@@ -40,17 +42,23 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **allowed)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+_ENVIRONMENT = Sandbox(
+    {"tojson": _to_json},
+    trim_blocks=True,
+    lstrip_blocks=True,
+    extensions=[_Generation, loopcontrols],
 )
-_ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals["raise_exception"] = _raise
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 @lru_cache(maxsize=32)
 def _compile(source: str) -> jinja2.Template:
-    return _ENVIRONMENT.from_string(source)
+    if len(source) > _LONGEST_SOURCE:
+        raise jinja2.TemplateError(f"it has over {_LONGEST_SOURCE} characters")
+    with budget(_COMPILING_SECONDS):
+        template: jinja2.Template = _ENVIRONMENT.metered(source)
+    return template
 
 
 def find_templates(folder: Path, config: Mapping[str, Any], override: str | None) -> dict[str, str]:
@@ -78,13 +86,22 @@ def _read(file: Path) -> str:
 
 
 def render(
-    source: str, messages: Sequence[Message], variables: Mapping[str, Any], leave_open: bool
+    source: str,
+    messages: Sequence[Message],
+    variables: Mapping[str, Any],
+    leave_open: bool,
+    seconds: float,
 ) -> str:
     """With `leave_open`, the text ends where the last message's content does."""
     if leave_open:
         messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _OPEN_END}]
     try:
-        text = _compile(source).render({**variables, "messages": messages})
+        given, parts, size = {**variables, "messages": messages}, [], 0
+        with budget(seconds, given) as allowance:
+            for part in _compile(source).generate(given):
+                parts.append(part)
+                allowance.check(size := size + len(part))
+        text = "".join(parts)
     except Exception as error:  # A template is a program, and can fail in any way.
         raise RequestError("messages", f"the chat template failed: {error}") from error
     if not leave_open:

@@ -1,5 +1,6 @@
 """A model's tokenizer, as its files describe it."""
 
+import sys
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, most_characters: int = sys.maxsize) -> None:
+        self._most_characters = most_characters
         named = read_json(folder / "special_tokens_map.json")
         self.config = named | read_json(folder / "tokenizer_config.json")
         tokens = {f"{role}_token": self.config.get(f"{role}_token") for role in _ROLES}
@@ -65,6 +67,12 @@ class Tokenizer:
         return None if token is None else self.backend.token_to_id(token)
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        if len(text) > self._most_characters:  # Tokenizing takes a hundred bytes for each.
+            raise RequestError(
+                None,
+                f"a text of {len(text)} characters is over the limit of {self._most_characters} "
+                "(--max-prompt-characters)",
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -1,6 +1,7 @@
 """Incremental decoding, and stop strings matched literally across tokens."""
 
 import codecs
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -52,9 +53,9 @@ def decode_prompt(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[int
     return whole, offsets
 
 
-def partial_match(text: str, marker: str) -> int:
+def partial_match(text: str, marker: str, most: int = sys.maxsize) -> int:
     """The length of the longest end of `text` that could grow into `marker`."""
-    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    start = text.find(marker[0], max(0, len(text) - min(len(marker) - 1, most)))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
     return 0 if start < 0 else len(text) - start
@@ -82,6 +83,7 @@ class OutputText:
         self._taken = 0
         self._settled: list[str] = []
         self._held = ""  # It may be the start of a stop string.
+        self._partial = [0] * len(stops)
         self._offsets: list[int] = []
 
     def add(self, token: int, may_stop: bool) -> str | None:
@@ -100,7 +102,10 @@ class OutputText:
             end, start, stop = min(matches)
             self._held, self._stopped = text[: end if self._keep_stop else start], True
             return stop
-        cut = len(text) - max(partial_match(text, stop) for stop in self._stops)
+        # A partial match grows by the new text at most, so no place is tried again once it fails.
+        pairs = zip(self._stops, self._partial, strict=True)
+        self._partial = [partial_match(text, stop, before + len(new)) for stop, before in pairs]
+        cut = len(text) - max(self._partial)
         self._settled.append(text[:cut])
         self._held = text[cut:]
         return None

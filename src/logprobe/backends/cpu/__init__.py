@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 
 from logprobe.backends.cpu import _native
-from logprobe.backends.cpu.resources import available_cores, available_memory
 from logprobe.backends.program import Dtype, Program
 from logprobe.backends.protocol import Weights
+from logprobe.backends.resources import available_cores, available_memory, host_cache_budget
 from logprobe.backends.step import Floats
 from logprobe.errors import ModelError
 
@@ -18,6 +18,8 @@ def instruction_sets() -> list[str]:
 
 class CpuBackend:
     block_tokens = _native.BLOCK_TOKENS
+    step_tokens = 576
+    exact = shares_cache = True
     arithmetic = "cpu 1"  # Raised whenever a kernel's bits change.
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
@@ -35,13 +37,15 @@ class CpuBackend:
         """Measures the floating-point operations, and the bytes read from memory, in a second."""
         return self._machine.operations_per_second(dtype), self._machine.bytes_per_second()
 
-    def free_memory(self) -> int:
-        return available_memory()
+    def cache_budget(self, one_context: int) -> int:
+        return host_cache_budget(one_context)
 
     def block_bytes(self, program: Program, dtype: Dtype) -> int:
         return _native.block_bytes(program, dtype)
 
-    def allocate(self, program: Program, dtype: Dtype, int8: bool = False) -> _native.Weights:
+    def allocate(
+        self, program: Program, dtype: Dtype, int8: bool = False, staged: bool = False
+    ) -> _native.Weights:
         matrices = [(m.rows, m.columns, m.gated, int8 and not m.delicate) for m in program.matrices]
         weights = _native.Weights(dtype, matrices, [slot.size for slot in program.vectors])
         if weights.bytes > (free := available_memory()):
@@ -51,7 +55,9 @@ class CpuBackend:
             )
         return weights
 
-    def adapter(self, pairs: Mapping[int, tuple[Floats, Floats]], dtype: Dtype) -> _native.Adapter:
+    def adapter(
+        self, program: Program, pairs: Mapping[int, tuple[Floats, Floats]], dtype: Dtype
+    ) -> _native.Adapter:
         halves = [half for pair in pairs.values() for half in pair]
         weights = _native.Weights(dtype, [(len(h), h.shape[1], False, False) for h in halves], [])
         for slot, half in enumerate(halves):
@@ -61,3 +67,9 @@ class CpuBackend:
     def start(self, program: Program, weights: Weights, blocks: int) -> _native.Model:
         assert isinstance(weights, _native.Weights)
         return _native.Model(self._machine, program, weights, blocks)
+
+    def failure(self) -> str | None:
+        return None
+
+    def close(self) -> None:
+        pass

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 
 from logprobe.backends.step import Floats
@@ -21,7 +20,7 @@ FLOATS: dict[str, np.dtype[Any]] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BF16": np.dtype(np.uint16),  # The upper half of a float32.
 }
 LARGEST_HEADER = 100_000_000
 
@@ -60,6 +59,10 @@ class Tensor:
             values = np.fromfile(self.file, dtype, count, offset=offset)
         if len(values) != count:
             raise TensorFileError("the file ends inside a tensor")
+        if self.dtype == "BF16":
+            widened = values.astype(np.uint32)
+            widened <<= 16
+            return widened.view(np.float32)
         return np.require(values, np.float32, "A")
 
 

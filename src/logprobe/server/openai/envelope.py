@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from logprobe.engine.request import Update
 from logprobe.server.context import Call
+from logprobe.server.openai import peers
 from logprobe.server.openai.fields import StreamFields
 from logprobe.server.replies import Pending
 from logprobe.server.values import Usage, provenance
@@ -32,6 +33,7 @@ class Envelope(ABC):
         self.model, self.prompts, self.options = model, prompts, options
         self._call, self._usage_options = call, body.usage_options(call)
         self.id, self._headers = body.identify(call, self.prefix)
+        self._transfer = body.kv_transfer_params
         self._created = int(time.time())
         self._version: str | None = None
         self._fingerprint: str | None = None
@@ -41,6 +43,10 @@ class Envelope(ABC):
         self._held: list[Update] = []
 
     def start(self) -> Pending:
+        if self._transfer.get("do_remote_prefill"):
+            peers.pull(
+                self._call, self._transfer, self.model, self.prompts[0], self.options.cache_salt
+            )
         items = [(prompt, self.options) for prompt in self.prompts]
         names = [f"{self.id}-{number}" for number in range(len(items))]
         job = self._call.service.generate(self.model, items, names, exclusive=False)
@@ -89,6 +95,9 @@ class Envelope(ABC):
     def _reply(self, updates: list[Update]) -> Json:
         reply = self._frame(self.kind, [self._choice(update, True) for update in updates])
         reply |= {"service_tier": None, "kv_transfer_params": None}
+        if self._transfer.get("do_remote_decode"):
+            first, salt = self.prompts[0], self.options.cache_salt
+            reply["kv_transfer_params"] = peers.offer(self._call, self.model, first, salt)
         return reply | {"usage": self._usage.total(updates)} | self.extras(updates[0])
 
     def _events(self, update: Update) -> Iterator[Json]:

@@ -146,6 +146,7 @@ class CallFields(Body):
 class StreamFields(CallFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
+    kv_transfer_params: Json = {}
 
     def usage_options(self, call: Call) -> StreamOptions:
         if self.stream_options and self.stream_options.model_fields_set and not self.stream:
@@ -160,7 +161,7 @@ class TextFields(SamplingFields, StreamFields):
 
     ignored = frozenset(
         {
-            *("user", "spaces_between_special_tokens", "kv_transfer_params", "ec_transfer_params"),
+            *("user", "spaces_between_special_tokens", "ec_transfer_params"),
             *("stream_interval", "session_id", "vllm_xargs", "routed_experts_prompt_start"),
             *("store", "metadata", "service_tier", "prompt_cache_key", "safety_identifier"),
         }

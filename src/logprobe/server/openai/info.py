@@ -6,6 +6,7 @@ from importlib.metadata import version
 from starlette.responses import Response
 
 from logprobe.errors import NotFoundError
+from logprobe.server.access import HEALTH_PATHS
 from logprobe.server.context import Call
 from logprobe.server.openai.errors import OPENAI
 from logprobe.server.replies import json_response
@@ -16,11 +17,12 @@ router = Router("Server", OPENAI)
 _STARTED = int(time.time())
 
 
-@router.get("/health", "/health_generate", "/ready")
+@router.get(*HEALTH_PATHS)
 def health(call: Call) -> Response:
-    """200 while the engine works, else 503."""
-    if failure := call.service.engine.failure:
-        return json_response({"status": "unhealthy", "message": str(failure)}, 503)
+    """200 while the engine works and the server takes requests, else 503."""
+    problem = call.service.diagnose() or (call.admission.draining and "the server is shutting down")
+    if problem:
+        return json_response({"status": "unhealthy", "message": str(problem)}, 503)
     return json_response({"status": "healthy"})
 
 

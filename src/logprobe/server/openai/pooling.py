@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from pydantic import AliasChoices, Field
 
@@ -26,7 +25,6 @@ from logprobe.service.model import ServedModel
 from logprobe.service.prompts import Chat, Prompt, Side, as_batch, truncation_limit
 
 router = Router("vLLM pooling", OPENAI)
-_DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 class PoolingFields(CallFields):
@@ -108,8 +106,11 @@ class EmbeddingBody(InputBody):
     def encode(self, values: Floats) -> Any:
         if self.encoding_format == "float":
             return values.tolist()
-        packed = values.astype(_DTYPES[self.embed_dtype])
-        packed = packed.view(f"u{packed.itemsize}")
+        if self.embed_dtype == "bfloat16":  # The upper half, rounded to the nearest even.
+            bits = values.view(np.uint32)
+            packed = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+        else:
+            packed = values.astype(self.embed_dtype)
         return base64.b64encode(
             (packed.byteswap() if self.endianness == "big" else packed).tobytes()
         ).decode()

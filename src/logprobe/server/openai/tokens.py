@@ -78,7 +78,6 @@ class TokenSampling(SamplingFields):
 
 
 class GenerateBody(StreamFields):
-    ignored = frozenset({"kv_transfer_params"})
     unsupported = frozenset({"features"})
     token_ids: Ids
     sampling_params: TokenSampling

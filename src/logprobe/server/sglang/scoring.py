@@ -25,6 +25,7 @@ router = Router(
 
 
 class LabelScoreBody(Body):
+    cache_salt: str | None = None
     unsupported = frozenset({"return_pooled_hidden_states"})
     model: str | None = None
     query: str | Ids | None = None
@@ -99,9 +100,10 @@ def score_labels(call: Call, body: LabelScoreBody) -> Any:
     if not prompts:
         return reply([])
     if not generative:
-        return Pending(service.pool(model, prompts), reply)
+        return Pending(service.pool(model, prompts, salt=body.cache_salt), reply)
     options = [
         Options(
+            cache_salt=body.cache_salt,
             max_tokens=1,
             temperature=0,
             logprobs=0,

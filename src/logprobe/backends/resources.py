@@ -49,3 +49,9 @@ def available_memory() -> int:
             # Cached files count as a group's usage, but give way.
             amounts.append(int(limit[0]) - (_field(path.with_name("memory.stat"), usage) or 0))
     return max(0, min(amounts))
+
+
+def host_cache_budget(one_context: int) -> int:
+    """The prefix cache fills whatever it is given, so it leaves most memory to others."""
+    free = available_memory()
+    return max(free // 4, min(one_context, int(free * 0.8)))

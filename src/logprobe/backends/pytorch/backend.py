@@ -1,0 +1,135 @@
+"""The back end on one device."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Mapping
+
+import torch
+
+from logprobe.backends.program import Dtype, Program
+from logprobe.backends.protocol import Weights
+from logprobe.backends.pytorch.batch import BLOCK_TOKENS
+from logprobe.backends.pytorch.cache import Cache
+from logprobe.backends.pytorch.kernels import Kernels
+from logprobe.backends.pytorch.plain import PlainKernels
+from logprobe.backends.pytorch.runner import TorchRunner
+from logprobe.backends.pytorch.weights import DTYPES, Adapter, TorchWeights, make_adapter
+from logprobe.backends.resources import available_cores, available_memory, host_cache_budget
+from logprobe.backends.step import Floats
+from logprobe.errors import ModelError
+
+log = logging.getLogger(__name__)
+_KERNELS_VERSION = 1  # Raised whenever a kernel's bits change.
+_WORKSPACE_BYTES = 3 << 30  # For a step's activations and the head's tile.
+
+
+def find_devices(name: str | None, count: int) -> list[str]:
+    if name is None:
+        usable = torch.backends.mps.is_available() and count == 1
+        name = "cuda" if torch.cuda.is_available() else "mps" if usable else "cpu"
+        if name == "cpu":
+            log.warning(
+                "PyTorch finds no GPU, so it runs on the CPU, where --backend cpu is faster"
+            )
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
+        raise ModelError(f"--device must be cpu, cuda, cuda:N or mps, and is {name}")
+    if kind == "mps" and (count > 1 or not torch.backends.mps.is_available()):
+        raise ModelError("--device mps needs a Mac with Apple's GPU, and takes no --tp")
+    if kind != "cuda":
+        return [kind] * count
+    first, found = int(index or 0), torch.cuda.device_count()
+    if first + count > found:
+        remedy = (
+            "check the NVIDIA driver and CUDA_VISIBLE_DEVICES"
+            if torch.version.cuda
+            else "this build of PyTorch has no CUDA: install one that has"
+        )
+        raise ModelError(
+            f"this needs {first + count} GPU{'s' * (first + count > 1)}, "
+            f"and PyTorch finds {found}; {remedy}, or use --device cpu"
+        )
+    return [f"cuda:{first + rank}" for rank in range(count)]
+
+
+def _kernels(device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        runs = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        runs = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if not (runs and importlib.util.find_spec("triton")):
+        return PlainKernels()
+    from logprobe.backends.pytorch.triton_kernels import TritonKernels
+
+    return TritonKernels(device)
+
+
+class TorchBackend:
+    block_tokens = BLOCK_TOKENS
+    shares_cache = False
+
+    def __init__(self, device: str, threads: int | None, utilization: float) -> None:
+        self.device, self._utilization = torch.device(device), utilization
+        self.threads = threads or available_cores()
+        if threads and self.device.type == "cpu":
+            torch.set_num_threads(threads)
+        self.kernels = _kernels(self.device)
+        self.exact = self.kernels.exact
+        on_gpu = self.device.type == "cuda"
+        self.step_tokens = 8192 if on_gpu else 576
+        self._card = torch.cuda.get_device_name(self.device) if on_gpu else self.device.type.upper()
+        self.arithmetic = (
+            f"{self._card}, {self.kernels.name}, {torch.__version__}, {_KERNELS_VERSION}"
+        )
+        self.sum_ranks: Callable[[torch.Tensor], torch.Tensor] | None = None
+
+    def describe(self) -> str:
+        return f"PyTorch on {self._card}, {self.kernels.name}"
+
+    def cache_budget(self, one_context: int) -> int:
+        if self.device.type != "cuda":
+            return host_cache_budget(one_context)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = total * self._utilization - torch.cuda.memory_reserved(self.device)
+        return int(min(allowed, free)) - min(_WORKSPACE_BYTES, total // 8)
+
+    def block_bytes(self, program: Program, dtype: Dtype) -> int:
+        return Cache.block_bytes(program, DTYPES[dtype])
+
+    def allocate(
+        self, program: Program, dtype: Dtype, int8: bool = False, staged: bool = False
+    ) -> TorchWeights:
+        # The cache has taken the device's memory, so an update waits on the host.
+        device = torch.device("cpu") if staged else self.device
+        size = TorchWeights(program, DTYPES[dtype], int8, torch.device("meta")).bytes
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+        if size > free:
+            raise ModelError(
+                f"the weights take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free on {device}"
+                + ": see --tp and --quantization" * (device.type == "cuda")
+            )
+        return TorchWeights(program, DTYPES[dtype], int8, device)
+
+    def adapter(
+        self, program: Program, pairs: Mapping[int, tuple[Floats, Floats]], dtype: Dtype
+    ) -> Adapter:
+        try:
+            return make_adapter(pairs, DTYPES[dtype], self.device)
+        except torch.OutOfMemoryError:
+            raise ModelError("the adapter does not fit: lower --gpu-memory-utilization") from None
+
+    def start(self, program: Program, weights: Weights, blocks: int) -> TorchRunner:
+        assert isinstance(weights, TorchWeights)
+        try:
+            cache = Cache(program, weights.dtype, blocks, self.device)
+        except RuntimeError as error:
+            raise MemoryError(f"the cache does not fit: {error}") from error
+        return TorchRunner(program, weights, cache, self.kernels, self.sum_ranks)
+
+    def failure(self) -> str | None:
+        return None
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,91 @@
+"""A step's spans as arrays of indices, which go to the device in one copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from logprobe.backends.pytorch.weights import Adapter
+from logprobe.backends.step import Ints, Span
+
+BLOCK_TOKENS = 32
+# A tile is some consecutive tokens of one span. It has its first row, its number of tokens, its
+# first position, the end of its keys, and the place of its span's blocks in `tables`.
+TILE_FIELDS = 5
+_ROW_FIELDS = 4
+
+
+@dataclass
+class Batch:
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    segments: Tensor
+    tiles: Tensor
+    tables: Tensor
+    embedded: list[tuple[int, Tensor]] = field(default_factory=list)  # Each with its first row.
+    adapted: list[tuple[Adapter, Tensor]] = field(default_factory=list)  # Each with its rows.
+
+
+def _aligned(count: int) -> int:
+    """Triton compiles a kernel again for a pointer that is aligned differently."""
+    return -(-count // 4) * 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: int
+    tiles: int
+
+    @property
+    def tables_start(self) -> int:
+        return _ROW_FIELDS * _aligned(self.rows) + _aligned(self.tiles * TILE_FIELDS)
+
+    def view(self, packed: Tensor) -> Batch:
+        stride = _aligned(self.rows)
+        tokens, positions, slots, segments, tiles = (packed[i * stride :] for i in range(5))
+        return Batch(
+            tokens[: self.rows],
+            positions[: self.rows],
+            slots[: self.rows],
+            segments[: self.rows],
+            tiles[: self.tiles * TILE_FIELDS].view(self.tiles, TILE_FIELDS),
+            packed[self.tables_start :],
+        )
+
+
+def pack(
+    spans: Sequence[Span], tile_tokens: int, causal: bool, sink: int, padded: bool = False
+) -> tuple[Layout, Ints]:
+    """If `padded`, the rows and the tiles are filled up to a power of two."""
+    tokens: list[int] = []
+    tables: list[int] = []
+    tiles, facts = [], []
+    for span in spans:
+        row, count, table = len(tokens), len(span.tokens), len(tables)
+        for first in range(0, count, tile_tokens):
+            size, position = min(tile_tokens, count - first), span.position + first
+            end = position + size if causal else span.position + count
+            tiles.append((row + first, size, position, end, table))
+        facts.append((count, span.position - row, table, span.second_segment))
+        tokens += span.tokens
+        tables += span.blocks[: -(-(span.position + count) // BLOCK_TOKENS)]
+
+    layout = Layout(
+        *(1 << (n - 1).bit_length() if padded else n for n in (len(tokens), len(tiles)))
+    )
+    packed = np.zeros(layout.tables_start + len(tables), np.int32)
+    packed[layout.tables_start :] = tables
+    by_span = np.array(facts)
+    _, shifts, starts, borders = np.repeat(by_span, by_span[:, 0], axis=0).T
+    positions = shifts + np.arange(len(tokens))
+    blocks = packed[layout.tables_start + starts + positions // BLOCK_TOKENS]
+    slots = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+
+    size = _ROW_FIELDS * _aligned(layout.rows)
+    rows = packed[:size].reshape(_ROW_FIELDS, -1)
+    rows[2] = sink
+    rows[:, : len(tokens)] = tokens, positions, slots, positions >= borders
+    packed[size : size + len(tiles) * TILE_FIELDS] = np.ravel(tiles)
+    return layout, packed

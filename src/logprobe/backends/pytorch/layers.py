@@ -1,0 +1,177 @@
+"""Runs a program's operations over one batch."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from logprobe.backends import program as ops
+from logprobe.backends.program import Operation, Program
+from logprobe.backends.pytorch.batch import Batch
+from logprobe.backends.pytorch.cache import Cache
+from logprobe.backends.pytorch.kernels import Epilogue, Kernels
+from logprobe.backends.pytorch.weights import Matrix, TorchWeights
+
+Registers = dict[int, Tensor]
+
+
+def _only_multiplied(operations: Sequence[Operation], kept: int) -> list[bool]:
+    """Whether each result is only read by products, and so can be rounded as it is written."""
+    exact, found = {kept}, []
+    for op in reversed(operations):
+        fields = vars(op)
+        in_place = (
+            isinstance(op, ops.Add) or fields.get("accumulate") or fields.get("source") == op.out
+        )
+        found.append(not in_place and op.out not in exact)
+        exact = exact | {op.out} if in_place else exact - {op.out}
+        multiplies = isinstance(op, ops.Linear | ops.Experts)
+        read = ("router",) if multiplies else ("source", "angles")
+        exact |= {fields[name] for name in read if name in fields}
+    return found[::-1]
+
+
+class Layers:
+    def __init__(
+        self,
+        program: Program,
+        weights: TorchWeights,
+        cache: Cache,
+        kernels: Kernels,
+        sum_ranks: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        self._program, self._weights, self._cache = program, weights, cache
+        self._kernels, self._sum_ranks = kernels, sum_ranks
+        self._rounded = _only_multiplied(program.body, program.hidden)
+        self._frequencies = {
+            op: torch.tensor(op.frequencies, dtype=torch.float32, device=cache.device)
+            for op in program.body
+            if isinstance(op, ops.Angles)
+        }
+
+    def run_body(self, batch: Batch) -> None:
+        """Its results go to the cache. It never waits for the device, so it can be captured."""
+        registers: Registers = {}
+        for op, rounded in zip(self._program.body, self._rounded, strict=True):
+            dtype = self._weights.dtype if rounded else torch.float32
+            registers[op.out] = self._apply(op, registers, batch, dtype)
+        self._cache.hidden.index_copy_(0, batch.slots.long(), registers[self._program.hidden])
+
+    def run_head(self, hidden: Tensor) -> Tensor:
+        registers = {self._program.hidden: hidden}
+        for op in self._program.head:
+            assert isinstance(op, ops.Linear)
+            registers[op.out] = self._linear(op, registers, None, torch.float32)
+        return registers[self._program.output]
+
+    def multiply(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        epilogue: Epilogue = Epilogue(),  # noqa: B008 (It is frozen.)
+        dtype: torch.dtype = torch.float32,
+        bounds: Tensor | None = None,
+    ) -> Tensor:
+        out = x.new_empty((len(x), matrix.outputs), dtype=dtype)
+        self._kernels.matmul(x.to(self._weights.dtype), matrix, out, epilogue, bounds)
+        return out
+
+    def _vector(self, slot: int | None) -> Tensor | None:
+        return None if slot is None else self._weights.vectors[slot]
+
+    def _apply(
+        self, op: Operation, registers: Registers, batch: Batch, dtype: torch.dtype
+    ) -> Tensor:
+        match op:
+            case ops.Lookup():
+                found = self._lookup(op, batch)
+                return registers[op.out].add_(found) if op.accumulate else found
+            case ops.Norm():
+                x = registers[op.source]
+                out = x if op.source == op.out else torch.empty_like(x, dtype=dtype)
+                self._kernels.norm(
+                    x, out, self._weights.vectors[op.weight], self._vector(op.bias), op
+                )
+                return out
+            case ops.Linear():
+                return self._linear(op, registers, self._adapt(op, registers, batch), dtype)
+            case ops.Add():
+                return registers[op.out].add_(registers[op.source])
+            case ops.Angles():
+                # The angle is rounded to float32, as it was when the model was trained.
+                angles = batch.positions[:, None].float() * self._frequencies[op]
+                return torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
+            case ops.Attend():
+                x, cache = registers[op.source], self._cache.layers[op.layer]
+                out = x.new_empty((len(x), op.heads * self._program.head_size), dtype=dtype)
+                rotation = None if op.angles is None else registers[op.angles]
+                self._kernels.attend(x, rotation, cache, out, batch, op, self._program.causal)
+                return out
+            case ops.Experts():
+                return self._experts(op, registers[op.source], registers[op.router])
+            case ops.SumRanks():
+                assert self._sum_ranks
+                total = self._sum_ranks(registers[op.source])
+                return registers[op.out].add_(total) if op.accumulate else total
+
+    def _lookup(self, op: ops.Lookup, batch: Batch) -> Tensor:
+        table = self._weights.matrices[op.table]
+        rows = {"token": batch.tokens, "position": batch.positions, "segment": batch.segments}[
+            op.index
+        ]
+        rows = rows + op.offset if op.offset else rows
+        found = table.values.index_select(0, rows).float()
+        if table.scales is not None:
+            found *= table.scales.index_select(0, rows)[:, None]
+        if op.scale != 1:
+            found *= op.scale
+        for first, given in batch.embedded if op.index == "token" else ():
+            found[first : first + len(given)] = given
+        return found
+
+    def _adapt(self, op: ops.Linear, registers: Registers, batch: Batch) -> Tensor | None:
+        """What each row's adapter adds to a matrix's sums."""
+        addend, x = None, registers[op.source]
+        for adapter, rows in batch.adapted:
+            if op.matrix in adapter:
+                down, up = adapter[op.matrix]
+                if addend is None:
+                    addend = x.new_zeros((len(x), up.outputs), dtype=torch.float32)
+                addend[rows] = self.multiply(self.multiply(x[rows], down), up)
+        return addend
+
+    def _linear(
+        self, op: ops.Linear, registers: Registers, addend: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        x, matrix = registers[op.source], self._weights.matrices[op.matrix]
+        epilogue = Epilogue(addend, self._vector(op.bias), op.activation, accumulate=op.accumulate)
+        if not op.accumulate:
+            return self.multiply(x, matrix, epilogue, dtype)
+        self._kernels.matmul(x.to(self._weights.dtype), matrix, registers[op.out], epilogue)
+        return registers[op.out]
+
+    def _experts(self, op: ops.Experts, x: Tensor, router: Tensor) -> Tensor:
+        best = router.sort(dim=1, descending=True, stable=True).indices[:, : op.chosen]
+        experts = best.sort(dim=1).values
+        logits = router.gather(1, experts)
+        whole = self._kernels.summarize(
+            logits if op.renormalize else router, torch.zeros_like(best[:, 0])
+        )
+        shares = torch.exp(logits - whole.peak[:, None] - whole.log_total[:, None])
+
+        # Sorted by expert, each expert's rows lie together.
+        owners, order = experts.flatten().sort(stable=True)
+        bounds = torch.searchsorted(
+            owners, torch.arange(len(op.up) + 1, device=x.device), out_int32=True
+        )
+        up, down = self._weights.stacks[op.up], self._weights.stacks[op.down]
+        activate = Epilogue(activation=op.activation)
+        inner = self.multiply(x[order // op.chosen], up, activate, self._weights.dtype, bounds)
+        sorted_results = self.multiply(inner, down, bounds=bounds)
+        results = torch.empty_like(sorted_results).index_copy_(0, order, sorted_results)
+
+        weighted = results.view(len(x), op.chosen, -1) * shares[:, :, None]
+        total = weighted[:, 0].clone(memory_format=torch.contiguous_format)
+        for place in range(1, op.chosen):  # In expert order.
+            total += weighted[:, place]
+        return total

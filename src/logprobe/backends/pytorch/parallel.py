@@ -1,0 +1,228 @@
+"""A model divided over several devices. To the engine it is one back end."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from multiprocessing import Pipe
+from typing import Any, Self
+
+from logprobe.backends.program import Dtype, Program
+from logprobe.backends.protocol import Weights
+from logprobe.backends.pytorch.batch import BLOCK_TOKENS
+from logprobe.backends.pytorch.rank import BACKEND, Call, Handle, Rank
+from logprobe.backends.pytorch.split import Share
+from logprobe.backends.resources import available_cores
+from logprobe.backends.step import Floats, Step
+from logprobe.errors import DeviceError, ModelError
+
+# A signal to the whole group must let the first rank drain its requests, so the others ignore it.
+_WORKER = (
+    "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
+    "from logprobe.backends.pytorch.rank import main; main()"
+)
+Arguments = Sequence[tuple[Any, ...]]  # For each rank.
+
+
+class Ranks:
+    """This process is the first rank, and calls the same methods on all."""
+
+    def __init__(self, devices: Sequence[str], threads: int | None, utilization: float) -> None:
+        self.count, self.first = len(devices), Rank(devices[0], threads, utilization)
+        self._numbers, self._unused = itertools.count(1), deque[Handle]()
+        self._lock = threading.Lock()
+        self._connections: list[Any] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        for device in devices[1:]:
+            ours, theirs = Pipe()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    start_new_session=True,
+                )
+            ours.send((device, threads, utilization))
+            self._connections.append(ours)
+            self._processes.append(process)
+        with self._reaching(), tempfile.TemporaryDirectory() as folder:
+            self.arithmetic = [
+                self.first.backend.arithmetic,
+                *(c.recv() for c in self._connections),
+            ]
+            for rank, connection in enumerate(self._connections, start=1):
+                connection.send((f"{folder}/meeting", rank, self.count))
+            self.first.join(f"{folder}/meeting", 0, self.count)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, RuntimeError) as error:
+            raise DeviceError(self.failure() or f"the ranks are out of step: {error!r}") from error
+
+    def failure(self) -> str | None:
+        for rank, process in enumerate(self._processes, start=1):
+            if process.poll() is not None:
+                return f"rank {rank} of {self.count} has died, with status {process.returncode}"
+        return None
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+    def tell(self, rank: int, call: Call) -> None:
+        if not rank:
+            self.first.perform(call)
+            return
+        with self._lock, self._reaching():
+            self._connections[rank - 1].send(call)
+
+    def tell_all(self, target: Handle, method: str, *arguments: Any) -> None:
+        """The others work while the first rank does. A failure leaves them out of step."""
+        unused = tuple(self._unused.popleft() for _ in range(len(self._unused)))
+        call = Call(target, method, arguments, forget=unused)
+        with self._reaching():
+            with self._lock:
+                for connection in self._connections:
+                    connection.send(call)
+            self.first.perform(call)
+
+    def ask_all(self, target: Handle, method: str, *arguments: Any) -> list[Any]:
+        call = Call(target, method, arguments, answer=True)
+        own = self.first.perform(call)
+        with self._lock, self._reaching():
+            for connection in self._connections:
+                connection.send(call)
+            return [own, *(connection.recv() for connection in self._connections)]
+
+    def make(self, owner: object, method: str, arguments: Arguments) -> Handle:
+        """An object on each rank, which lasts as long as `owner`. The first rank can refuse."""
+        handle = Handle(next(self._numbers))
+        weakref.finalize(owner, self._unused.append, handle)
+        for rank, own in enumerate(arguments):
+            self.tell(rank, Call(BACKEND, method, own, keep_as=handle))
+        return handle
+
+
+class _Weights:
+    def __init__(self, ranks: Ranks, shares: Sequence[Share], dtype: Dtype, *options: bool) -> None:
+        self._ranks, self._shares, self.dtype = ranks, shares, dtype
+        self.handle = ranks.make(self, "allocate", [(s.program, dtype, *options) for s in shares])
+
+    def write_matrix(self, slot: int, row: int, values: Floats, /) -> None:
+        for rank, share in enumerate(self._shares):
+            for part in share.matrix_parts(slot, row, values):
+                self._ranks.tell(rank, Call(self.handle, "write_matrix", (slot, *part)))
+
+    def write_vector(self, slot: int, start: int, values: Floats, /) -> None:
+        for rank, share in enumerate(self._shares):
+            for part in share.vector_parts(slot, start, values):
+                self._ranks.tell(rank, Call(self.handle, "write_vector", (slot, *part)))
+
+    def take(self, other: Self, /) -> None:
+        self._ranks.tell_all(self.handle, "take", other.handle)
+
+    def copy_from(self, other: Self, /) -> None:
+        self._ranks.tell_all(self.handle, "copy_from", other.handle)
+
+
+class _Adapter:
+    def __init__(self, ranks: Ranks, arguments: Arguments) -> None:
+        self.handle = ranks.make(self, "adapter", arguments)
+
+
+class _Runner:
+    def __init__(self, ranks: Ranks, arguments: Arguments, sizes: Sequence[int]) -> None:
+        self._ranks, self._sizes, self.block_bytes = ranks, sizes, sum(sizes)
+        self._handle = ranks.make(self, "start", arguments)
+
+    def run(self, step: Step, /) -> list[int]:
+        if step.spans or step.copies:
+            spans = [replace(s, adapter=getattr(s.adapter, "handle", None)) for s in step.spans]
+            self._ranks.tell_all(self._handle, "run", Step(step.copies, spans))
+        rest = replace(step, copies=[], spans=[])
+        drawn: list[int] = self._ranks.first.perform(Call(self._handle, "run", (rest,)))
+        return drawn
+
+    def release(self, block: int, /) -> None:
+        """The cache is one allocation, and keeps its memory."""
+
+    def read_block(self, block: int, /) -> bytes:
+        return b"".join(self._ranks.ask_all(self._handle, "read_block", block))
+
+    def write_block(self, block: int, content: bytes, /) -> None:
+        borders = itertools.pairwise(itertools.accumulate(self._sizes, initial=0))
+        for rank, (start, end) in enumerate(borders):
+            self._ranks.tell(rank, Call(self._handle, "write_block", (block, content[start:end])))
+
+
+class ParallelBackend:
+    block_tokens = BLOCK_TOKENS
+    shares_cache = False
+
+    def __init__(self, devices: Sequence[str], threads: int | None, utilization: float) -> None:
+        self.threads, self._on_host = threads or available_cores(), devices[0] == "cpu"
+        self._ranks = Ranks(devices, max(1, self.threads // len(devices)), utilization)
+        self._first = self._ranks.first.backend
+        self.exact, self.step_tokens = self._first.exact, self._first.step_tokens
+        self.arithmetic = " + ".join(self._ranks.arithmetic)
+
+    def _shares(self, program: Program) -> list[Share]:
+        return _divide(program, self._ranks.count)
+
+    def describe(self) -> str:
+        return f"{self._first.describe()}, {self._ranks.count} ranks"
+
+    def cache_budget(self, one_context: int) -> int:
+        budget: int = min(
+            self._ranks.ask_all(BACKEND, "cache_budget", one_context * self._ranks.count)
+        )
+        return budget // self._ranks.count if self._on_host else budget
+
+    def block_bytes(self, program: Program, dtype: Dtype) -> int:
+        return self._first.block_bytes(self._shares(program)[0].program, dtype)
+
+    def allocate(
+        self, program: Program, dtype: Dtype, int8: bool = False, staged: bool = False
+    ) -> _Weights:
+        return _Weights(self._ranks, self._shares(program), dtype, int8, staged)
+
+    def adapter(
+        self, program: Program, pairs: Mapping[int, tuple[Floats, Floats]], dtype: Dtype
+    ) -> _Adapter:
+        shares = self._shares(program)
+        return _Adapter(self._ranks, [(s.program, s.adapter(pairs), dtype) for s in shares])
+
+    def start(self, program: Program, weights: Weights, blocks: int) -> _Runner:
+        assert isinstance(weights, _Weights)
+        programs = [share.program for share in self._shares(program)]
+        sizes = [self._first.block_bytes(own, weights.dtype) for own in programs]
+        runner = _Runner(self._ranks, [(own, weights.handle, blocks) for own in programs], sizes)
+        self._ranks.ask_all(BACKEND, "failure")  # Waits until every rank has its memory.
+        return runner
+
+    def failure(self) -> str | None:
+        return self._ranks.failure()
+
+    def close(self) -> None:
+        self._ranks.close()
+
+
+@cache
+def _divide(program: Program, ranks: int) -> list[Share]:
+    shares = [Share(program, rank, ranks) for rank in range(ranks)]
+    if not all(slot.columns for share in shares for slot in share.program.matrices):
+        raise ModelError(f"the model is too narrow for --tp {ranks}")
+    return shares

@@ -1,0 +1,106 @@
+"""One rank of a divided model. All but the first run this module as a process of their own.
+
+The first rank sends them calls over a pair of sockets that only the two hold.
+"""
+
+import os
+import sys
+import threading
+import time
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from logprobe.backends.pytorch.backend import TorchBackend
+from logprobe.backends.step import Step
+
+_PATIENCE = timedelta(minutes=30)  # The server's own limit on a step comes first.
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Names an object that every rank has its own share of."""
+
+    number: int
+
+
+BACKEND = Handle(0)
+
+
+@dataclass(frozen=True)
+class Call:
+    target: Handle
+    method: str
+    arguments: tuple[Any, ...]
+    keep_as: Handle | None = None
+    answer: bool = False
+    forget: tuple[Handle, ...] = ()
+
+
+class Rank:
+    def __init__(self, device: str, threads: int | None, utilization: float) -> None:
+        self.backend = TorchBackend(device, threads, utilization)
+        self._objects: dict[Handle, Any] = {BACKEND: self.backend}
+
+    def join(self, meeting: str, rank: int, ranks: int) -> None:
+        """A group of its own, which leaves the process's default group to a trainer."""
+        library: Any = distributed
+        store, device = library.FileStore(meeting, ranks), self.backend.device
+        if device.type == "cuda":
+            group = library.ProcessGroupNCCL(store, rank, ranks)
+        else:
+            options = library.ProcessGroupGloo._Options()
+            options._devices = [library.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+            options._timeout = _PATIENCE
+            group = library.ProcessGroupGloo(store, rank, ranks, options)
+
+        def sum_ranks(own: Tensor) -> Tensor:
+            """An all-reduce would choose its order of addition by the size of the batch."""
+            parts = [torch.empty_like(own) for _ in range(ranks)]
+            group.allgather([parts], [own]).wait()
+            for part in parts[1:]:
+                parts[0] += part
+            return parts[0]
+
+        self.backend.sum_ranks = sum_ranks
+        sum_ranks(torch.zeros(1, device=device)).item()  # Connects now, while the file is there.
+
+    def perform(self, call: Call) -> Any:
+        result = getattr(self._objects[call.target], call.method)(*map(self._own, call.arguments))
+        if call.keep_as:
+            self._objects[call.keep_as] = result
+        for handle in call.forget:
+            self._objects.pop(handle, None)
+        return result
+
+    def _own(self, argument: Any) -> Any:
+        if isinstance(argument, Step):
+            spans = [replace(span, adapter=self._own(span.adapter)) for span in argument.spans]
+            return replace(argument, spans=spans)
+        return self._objects[argument] if isinstance(argument, Handle) else argument
+
+
+def _leave_with_parent(parent: int) -> None:
+    """NCCL would wait for a dead peer for ever."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=_leave_with_parent, args=(os.getppid(),), daemon=True).start()
+    connection = Connection(int(sys.argv[1]))
+    try:
+        rank = Rank(*connection.recv())
+        connection.send(rank.backend.arithmetic)
+        rank.join(*connection.recv())
+        while True:
+            result = rank.perform(call := connection.recv())
+            if call.answer:
+                connection.send(result)
+    except (EOFError, ConnectionError):
+        os._exit(0)

@@ -1,0 +1,115 @@
+"""One model on one device: a step from its spans to its tokens."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logprobe.backends.program import Attend, Program
+from logprobe.backends.pytorch.batch import pack
+from logprobe.backends.pytorch.cache import Cache
+from logprobe.backends.pytorch.graphs import Graphs
+from logprobe.backends.pytorch.head import Head
+from logprobe.backends.pytorch.kernels import Epilogue, Kernels
+from logprobe.backends.pytorch.layers import Layers
+from logprobe.backends.pytorch.weights import Adapter, TorchWeights, upload
+from logprobe.backends.step import Extract, Span, Step
+from logprobe.errors import DeviceError
+
+
+class TorchRunner:
+    def __init__(
+        self,
+        program: Program,
+        weights: TorchWeights,
+        cache: Cache,
+        kernels: Kernels,
+        sum_ranks: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        self._program, self._weights, self._cache, self._device = (
+            program,
+            weights,
+            cache,
+            cache.device,
+        )
+        self._layers = Layers(program, weights, cache, kernels, sum_ranks)
+        self._head = Head(kernels, self._logits, program.vocabulary_size)
+        heads = next((op.heads for op in program.body if isinstance(op, Attend)), program.kv_heads)
+        self._tile_tokens = kernels.tile_tokens(heads // program.kv_heads, weights.dtype)
+        self.block_bytes = Cache.block_bytes(program, weights.dtype)
+        self._graphs = None
+        if kernels.exact and not sum_ranks:
+            self._graphs = Graphs(self._layers.run_body, self._device)
+
+    def run(self, step: Step, /) -> list[int]:
+        on_gpu = self._device.type == "cuda"
+        try:
+            # Triton launches on the calling thread's current device.
+            with torch.cuda.device(self._device) if on_gpu else nullcontext():
+                for source, target in step.copies:
+                    self._cache.copy(source, target)
+                if step.spans:
+                    self._run_spans(step.spans)
+                self._extract([extract for extract in step.extracts if extract.slots])
+                self._head.read(step.reads)
+                drawn = self._head.draw(step.draws)
+                if on_gpu:  # A fault must show in the step that caused it.
+                    torch.cuda.synchronize()
+                return drawn
+        except RuntimeError as error:
+            # After a fault of its own, CUDA refuses all further work in the process.
+            if "CUDA error" in str(error) or "[CUDA]" in str(error):
+                raise DeviceError(str(error)) from error
+            raise
+
+    def release(self, block: int, /) -> None:
+        """The cache is one allocation, and keeps its memory."""
+
+    def read_block(self, block: int, /) -> bytes:
+        return self._cache.read(block)
+
+    def write_block(self, block: int, content: bytes, /) -> None:
+        self._cache.write(block, content)
+
+    def _run_spans(self, spans: Sequence[Span]) -> None:
+        graphs = self._graphs if Graphs.suit(spans) else None
+        layout, packed = pack(
+            spans, self._tile_tokens, self._program.causal, self._cache.sink, bool(graphs)
+        )
+        if graphs:
+            graphs.run(layout, packed)
+            return
+        batch, first = layout.view(upload(packed, self._device)), 0
+        adapted: dict[int, tuple[Adapter, list[int]]] = {}
+        for span in spans:
+            if span.embeddings is not None:
+                batch.embedded.append((first, upload(span.embeddings, self._device)))
+            if span.adapter is not None:
+                _, own = adapted.setdefault(id(span.adapter), (cast(Adapter, span.adapter), []))
+                own += range(first, first + len(span.tokens))
+            first += len(span.tokens)
+        batch.adapted = [
+            (each, upload(np.array(own), self._device)) for each, own in adapted.values()
+        ]
+        self._layers.run_body(batch)
+
+    def _hidden(self, slots: Sequence[int]) -> Tensor:
+        return self._cache.hidden[upload(np.array(slots), self._device)]
+
+    def _logits(self, slots: Sequence[int]) -> Tensor:
+        assert self._program.vocabulary is not None
+        matrix = self._weights.matrices[self._program.vocabulary]
+        return self._layers.multiply(
+            self._hidden(slots), matrix, Epilogue(cap=self._program.logit_cap)
+        )
+
+    def _extract(self, extracts: Sequence[Extract]) -> None:
+        for head in {extract.head for extract in extracts}:
+            own = [extract for extract in extracts if extract.head == head]
+            hidden = self._hidden([slot for extract in own for slot in extract.slots])
+            rows, first = (self._layers.run_head(hidden) if head else hidden).cpu().numpy(), 0
+            for extract in own:
+                extract.out[:] = rows[first : (first := first + len(extract.slots))]

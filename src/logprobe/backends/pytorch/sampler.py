@@ -1,0 +1,116 @@
+"""Draws tokens on the device, in the CPU back end's order of steps and with its random numbers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logprobe.backends.pytorch.kernels import Kernels
+from logprobe.backends.pytorch.weights import upload
+from logprobe.backends.step import NOT_FINITE, NOTHING_ALLOWED, Draw
+
+_GOLDEN, _WORD = 0x9E3779B97F4A7C15, 2**64 - 1
+
+
+def _mix(z: int) -> int:
+    z = (z + _GOLDEN) & _WORD
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    z = (z ^ z >> 27) * 0x94D049BB133111EB & _WORD
+    return z ^ z >> 31
+
+
+def uniform(seed: int, position: int) -> float:
+    return (_mix(_mix(seed) + position * _GOLDEN) >> 11) * 2.0**-53
+
+
+def _on(like: Tensor, values: Any, dtype: type = np.float32) -> Tensor:
+    return upload(np.asarray(values, dtype), like.device)
+
+
+def _mask(logits: Tensor, draws: Sequence[Draw]) -> None:
+    if masks := {row: d.allowed for row, d in enumerate(draws) if d.allowed is not None}:
+        rows, words = (
+            _on(logits, list(masks), np.int64),
+            _on(logits, list(masks.values()), np.int64),
+        )
+        bits = (words[:, :, None] >> torch.arange(32, device=logits.device)) & 1
+        logits[rows] = logits[rows].masked_fill(
+            bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf
+        )
+    if banned := [(row, token) for row, draw in enumerate(draws) for token in draw.banned]:
+        logits[tuple(_on(logits, banned, np.int64).T)] = -math.inf
+    if biases := {(r, t): bias for r, d in enumerate(draws) for t, bias in d.sampling.logit_bias}:
+        logits[tuple(_on(logits, list(biases), np.int64).T)] += _on(logits, list(biases.values()))
+
+
+def _penalize(logits: Tensor, draws: Sequence[Draw]) -> None:
+    places, amounts = [], []
+    for row, draw in enumerate(draws):
+        if draw.history:
+            tokens, which = np.unique(draw.history, return_inverse=True)
+            times, own = (
+                np.bincount(which[draw.prompt_length :], minlength=len(tokens)),
+                draw.sampling,
+            )
+            places.append(np.stack([np.full_like(tokens, row), tokens]))
+            repetition = np.full(len(tokens), own.repetition_penalty)
+            amounts.append(
+                [repetition, own.frequency_penalty * times, own.presence_penalty * (times > 0)]
+            )
+    if places:
+        where = tuple(_on(logits, np.concatenate(places, axis=1), np.int64))
+        divisor, frequency, presence = _on(logits, np.concatenate(amounts, axis=1))
+        seen = logits[where]
+        logits[where] = torch.where(seen > 0, seen / divisor, seen * divisor) - frequency - presence
+
+
+def _cut(logits: Tensor, floors: Tensor) -> Tensor:
+    return logits.masked_fill_(logits < floors, -math.inf)
+
+
+def _narrow(kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> None:
+    """min_p, top_k and top_p. A token as likely as the last one kept is kept too."""
+    size = logits.shape[1]
+    random = {row: draw.sampling for row, draw in enumerate(draws) if draw.sampling.temperature}
+    if gaps := {row: math.log(own.min_p) for row, own in random.items() if own.min_p}:
+        below_peak = _on(logits, [[gaps.get(row, -math.inf)] for row in range(len(draws))])
+        _cut(logits, logits.amax(1, keepdim=True) + below_peak)
+    if cuts := {row: own for row, own in random.items() if 0 < own.top_k < size or own.top_p < 1}:
+        rows = _on(logits, list(cuts), np.int64)
+        ordered = logits[rows].sort(dim=1, descending=True).values
+        last = _on(logits, [min(own.top_k or size, size) - 1 for own in cuts.values()], np.int64)
+        _cut(ordered, ordered.gather(1, last[:, None]))
+        nucleus = kernels.reaching(ordered, [own.top_p for own in cuts.values()]).clamp(
+            max=size - 1
+        )
+        last = torch.where(
+            _on(logits, [own.top_p < 1 for own in cuts.values()], bool), nucleus, last
+        )
+        logits[rows] = _cut(logits[rows], ordered.gather(1, last[:, None]))
+
+
+def sample(kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A token for each row, or a code for why there is none. `logits` become the processed ones."""
+    for row, draw in enumerate(draws):
+        if draw.process:  # The caller's own code takes an array, on the host.
+            logits[row] = _on(logits, draw.process(logits[row].cpu().numpy().copy()))
+    broken = logits.isnan().any(1)
+    _mask(logits, draws)
+    _penalize(logits, draws)
+    temperatures = [draw.sampling.temperature for draw in draws]
+    if any(value not in (0, 1) for value in temperatures):
+        logits /= _on(logits, [[value or 1] for value in temperatures])
+    peak, tokens = logits.max(1)
+    if any(temperatures):
+        _narrow(kernels, logits, draws)
+        drawn = kernels.reaching(logits, [uniform(draw.seed, draw.position) for draw in draws])
+        tokens = torch.where(_on(logits, temperatures, bool), drawn, tokens)
+    for row, draw in enumerate(draws):
+        if draw.kept is not None:
+            kept = (logits[row] > -math.inf).nonzero()[:, 0].cpu().numpy()
+            draw.kept[0], draw.kept[1 : 1 + len(kept)] = len(kept), kept
+    tokens = tokens.masked_fill(~peak.isfinite(), NOT_FINITE)
+    return tokens.masked_fill(peak == -math.inf, NOTHING_ALLOWED).masked_fill(broken, NOT_FINITE)

@@ -1,0 +1,32 @@
+"""What the kernels share."""
+
+import os
+from typing import Any
+
+import triton
+import triton.language as tl
+
+_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
+    # Two variants of a kernel must not differ in which multiplies they fuse with an add.
+    kernel[grid](*arguments, enable_fp_fusion=False, **settings)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """sums + left @ right. float32 is IEEE's, never TF32."""
+    if _INTERPRETED:
+        # Its own dot is wrong in bfloat16, and numpy's depends on a row's place in the tile.
+        products = left.to(tl.float32)[:, :, None] * right.to(tl.float32)[None, :, :]
+        return sums + tl.sum(products, 1)
+    else:  # noqa: RET505 (Triton compiles on after a return.)
+        return tl.dot(left, right, sums, input_precision="ieee")
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    decay = tl.exp(-2 * tl.abs(x))
+    size = (1 - decay) / (1 + decay)
+    return tl.where(x < 0, -size, size)

@@ -1,0 +1,79 @@
+"""`logprobe.BatchMapper`: the file commands as a callable for Ray Data's `map_batches`."""
+
+import hashlib
+import inspect
+import os
+import secrets
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logprobe.api.inputs import plain
+from logprobe.api.model import Model
+from logprobe.batch.encoding import as_json
+from logprobe.batch.rows import Row
+from logprobe.batch.tasks import Task, Worker
+from logprobe.batch.writing import additions
+
+
+class BatchMapper:
+    """Reads and adds the columns that `logprobe score`, `generate` or `reward` does.
+
+    `columns` gives other names for what is read, as in {"text": "sentence"}. The other options are
+    those of `Model`, and for "generate" those of its `generate`. A batch has no row numbers, so a
+    row's seed comes from `seed` and the row's values.
+    """
+
+    def __init__(
+        self,
+        command: Literal["score", "generate", "reward"],
+        model: str | os.PathLike[str],
+        *,
+        columns: Mapping[str, str] | None = None,
+        per_token: bool = False,
+        top_logprobs: int = 0,
+        stride: int | None = None,
+        chat: bool = False,
+        n: int = 1,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        if command not in ("score", "generate", "reward"):
+            raise ValueError(f"the command must be score, generate or reward, and is {command!r}")
+        own = {
+            name: options.pop(name) for name in inspect.signature(Model).parameters.keys() & options
+        }
+        if options and command != "generate":
+            raise TypeError(f"{command} has no option {min(options)}")
+        sampling: Any = options
+        self._seeded, seed = seed is not None, seed or 0
+        task = Task(
+            command, columns or {}, per_token, top_logprobs, stride, chat, n, sampling, seed
+        )
+        self._model = Model(model, **own)
+        self._worker = Worker(self._model._planner, task)
+
+    def _number(self, row: Row) -> int:
+        if not self._seeded:
+            return secrets.randbits(64)
+        return int.from_bytes(hashlib.sha256(as_json(sorted(row.fields.items())).encode()).digest())
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        """A row that fails has None in the new columns, and its cause in `error`."""
+        columns = {name: np.asarray(values) for name, values in batch.items()}
+        rows = [
+            Row("", dict(zip(columns, map(plain, values), strict=True)))
+            for values in zip(*columns.values(), strict=True)
+        ]
+        results = self._worker.run((self._number(row), row) for row in rows)
+        added = [(at, fields) for at, result in enumerate(results) for fields in additions(*result)]
+        names = dict.fromkeys(name for _, fields in added for name in fields)
+        if "error" not in columns:
+            names["error"] = None
+        sources = [at for at, _ in added]
+        return {name: values[sources] for name, values in columns.items()} | {
+            name: np.fromiter((fields.get(name) for _, fields in added), object, len(added))
+            for name in names
+        }

@@ -1,0 +1,38 @@
+"""Copies a prompt's blocks out of one engine's cache and into another's, between two steps."""
+
+from collections.abc import Hashable, Sequence
+
+from logprobe.engine.cache import Table
+from logprobe.engine.lane import Lane
+
+
+def export_blocks(lane: Lane, root: Hashable, keys: Sequence[int]) -> tuple[int, list[bytes]]:
+    """As many of the keys as the cache still has, and their blocks."""
+    table = Table(lane.store, root)
+    lane.cache.match(table, keys)
+    try:
+        return table.length, [lane.runner.read_block(index) for index in table.indices]
+    finally:
+        lane.cache.release(table, keys)
+
+
+def adopt_blocks(lane: Lane, root: Hashable, keys: Sequence[int], blocks: Sequence[bytes]) -> bool:
+    """They lie in the cache as if it had computed them. No sequence is preempted for them."""
+    cache, table = lane.cache, Table(lane.store, root)
+    cache.match(table, keys)
+    known = table.length
+    cache.release(table, keys)
+    if known == len(keys):
+        return True
+    try:
+        cache.match(table, keys[: known - known % cache.block_tokens])
+        if not cache.has_room(table, len(keys)):
+            return False
+        first = len(table.indices)
+        cache.reserve(table, len(keys), [])
+        for index, content in zip(table.indices[first:], blocks[first:], strict=True):
+            lane.runner.write_block(index, content)
+        table.length = len(keys)
+        return True
+    finally:
+        cache.release(table, keys)

@@ -1,0 +1,159 @@
+"""Jobs over files on a Ray cluster. Ray Data places the actors, and retries what a dead one had."""
+
+import importlib
+import itertools
+import logging
+import os
+import pickle
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from logprobe.api.planner import Planner
+from logprobe.batch.rows import Row
+from logprobe.batch.tasks import Numbered, Outcome, Task, Worker
+from logprobe.errors import ModelError, RequestError
+from logprobe.service.settings import ModelSettings, Settings
+
+_WINDOW_ROWS = 1 << 15  # Rows that share a context find each other within this many.
+_MOST_BLOCK_ROWS = 1024
+_BLOCKS_AN_ACTOR = 8  # So that the last ones keep no actor waiting for long.
+
+
+def blocks_of(task: Task, rows: Iterable[Numbered], actors: int) -> Iterator[list[Numbered]]:
+    """Rows that share a context lie in one block, unless they would fill more than one."""
+    rest = iter(rows)
+    while window := list(itertools.islice(rest, _WINDOW_ROWS)):
+        groups: dict[object, list[Numbered]] = {}
+        for number, row in window:
+            groups.setdefault(task.shared_part(row) or number, []).append((number, row))
+        size = min(_MOST_BLOCK_ROWS, max(32, len(window) // (actors * _BLOCKS_AN_ACTOR)))
+        block: list[Numbered] = []
+        for group in groups.values():
+            for start in range(0, len(group), _MOST_BLOCK_ROWS):
+                if len(block := block + group[start : start + _MOST_BLOCK_ROWS]) >= size:
+                    yield block
+                    block = []
+        if block:
+            yield block
+
+
+def _inspect(model: ModelSettings, settings: Settings, task: Task) -> tuple[str, str | None]:
+    """The fingerprint, or why no actor could start."""
+    try:
+        planner = Planner(model, settings)
+        try:
+            Worker(planner, task)
+            return planner.service.fingerprint(planner.model), None
+        finally:
+            planner.service.close()
+    except (ModelError, RequestError) as error:
+        return "", str(error)
+
+
+class Replica:
+    """An actor. A block is one value, because rows of any shape have to pass through Arrow."""
+
+    def __init__(
+        self, model: ModelSettings, settings: Settings, task: Task, fingerprint: str
+    ) -> None:
+        planner = Planner(model, settings)
+        self._worker = Worker(planner, task)
+        self._agrees = planner.service.fingerprint(planner.model) == fingerprint
+
+    def __call__(self, batch: Any) -> Any:
+        if not self._agrees:
+            raise ModelError("the nodes differ in their weights or hardware, and so in their bits")
+        results = []
+        for block in map(pickle.loads, batch["block"].to_pylist()):
+            outcomes = zip(block, self._worker.run(block), strict=True)
+            results.append(pickle.dumps({number: result for (number, _), result in outcomes}))
+        return type(batch).from_pydict({"block": results})
+
+
+class Cluster:
+    """The `Executor` of a job with --ray."""
+
+    def __init__(self, address: str, model: ModelSettings, settings: Settings, task: Task) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
+        try:
+            importlib.import_module("ray.data")
+        except ImportError as error:
+            raise ModelError("--ray needs logprobe's [ray] extra") from error
+        self._ray: Any = importlib.import_module("ray")
+        embedded = (
+            {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+            if address == "local"
+            else {}
+        )
+        try:
+            self._ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **embedded)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"there is no Ray cluster at {address}: {error}") from error
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        folder = Path(model.source)
+        self._model = replace(model, source=str(folder.resolve())) if folder.is_dir() else model
+        self._settings, self._needs, self._actors = self._place(settings)
+        inspect = self._ray.remote(max_calls=1, **self._needs)(_inspect)
+        self.fingerprint, problem = self._ray.get(inspect.remote(self._model, self._settings, task))
+        if problem:
+            raise ModelError(problem)
+
+    def _place(self, settings: Settings) -> tuple[Settings, dict[str, int], int]:
+        """An actor takes --tp GPUs, or else --threads cores, or else the smallest node."""
+        nodes, hardware = (
+            [n["Resources"] for n in self._ray.nodes() if n["Alive"]],
+            settings.hardware,
+        )
+        if any("GPU" in node for node in nodes) and "cpu" not in (
+            hardware.backend,
+            hardware.device,
+        ):
+            kind, amount = "GPU", hardware.tensor_parallel_size
+        else:
+            cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+            kind, amount = "CPU", hardware.threads or min(cores, default=1)
+            settings = replace(settings, hardware=replace(hardware, threads=amount))
+        if not (actors := sum(int(node.get(kind, 0)) // amount for node in nodes)):
+            raise ModelError(f"no node of the cluster has {amount} {kind}s")
+        return settings, {f"num_{kind.lower()}s": amount}, actors
+
+    def run(
+        self, task: Task, rows: Iterable[Numbered]
+    ) -> Generator[tuple[Row, Outcome], None, None]:
+        ray, arrow = self._ray, importlib.import_module("pyarrow")
+        # Ray's object store holds the blocks, and spills them to disk. Nodes need no shared files.
+        stored, due = [], None
+        for block in blocks_of(task, rows, self._actors):
+            due = block[0][0] if due is None else due
+            stored.append(ray.put(arrow.table({"block": [pickle.dumps(block)]})))
+        if due is None:
+            return
+        ray.data.DataContext.get_current().execution_options.preserve_order = True
+        results = ray.data.from_arrow_refs(stored).map_batches(
+            Replica,
+            fn_constructor_args=(self._model, self._settings, task, self.fingerprint),
+            compute=ray.data.ActorPoolStrategy(
+                min_size=1, max_size=self._actors, initial_size=min(self._actors, len(stored))
+            ),
+            batch_size=None,
+            batch_format="pyarrow",
+            **self._needs,
+        )
+        early: dict[int, tuple[Row, Outcome]] = {}
+        try:
+            for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
+                for block in batch["block"].to_pylist():
+                    early |= pickle.loads(block)
+                while due in early:
+                    yield early.pop(due)
+                    due += 1
+        except ray.exceptions.RayError as error:
+            raise ModelError(
+                f"the job failed on Ray: {str(error).strip().splitlines()[-1]}"
+            ) from error
+
+    def close(self) -> None:
+        self._ray.shutdown()

@@ -1,0 +1,111 @@
+"""A prompt that one server has computed, for another to go on from.
+
+An offer pins nothing, so offers that nobody takes cannot fill the cache. What has been evicted by
+the time that one is taken, the taker computes.
+"""
+
+import hashlib
+import secrets
+import threading
+import time
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from logprobe.engine.transfer import adopt_blocks, export_blocks
+from logprobe.errors import NotFoundError, RequestError
+from logprobe.service.model import ServedModel
+from logprobe.service.service import Service
+
+_MOST_TOKENS = 1 << 24  # In all offers together.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What the blocks must have been computed from."""
+
+    fingerprint: str  # The weights, the adapter, the dtype and the arithmetic.
+    weight_version: str
+    prompt: str  # A digest of its tokens and its salt.
+
+
+@dataclass(frozen=True)
+class _Offer:
+    model: ServedModel
+    keys: Sequence[int]
+    salt: str | None
+    deadline: float
+
+
+class Handoff:
+    def __init__(self, service: Service, lifetime: float) -> None:
+        self._service, self._lifetime = service, lifetime
+        self._offers: dict[str, _Offer] = {}  # Oldest first.
+        self._tokens = 0
+        self._lock = threading.Lock()
+
+    def claim(self, model: ServedModel, keys: Sequence[int], salt: str | None) -> Claim:
+        digest = hashlib.sha256(repr((list(keys), salt)).encode()).hexdigest()
+        return Claim(self._service.fingerprint(model), self._service.version(model), digest)
+
+    def offer(self, model: ServedModel, keys: Sequence[int], salt: str | None) -> str:
+        """Returns a ticket, which works once."""
+        ticket, now = secrets.token_hex(16), time.monotonic()
+        compact = keys if keys[0] < 0 else array("i", keys)  # Digests of embeddings are too large.
+        with self._lock:
+            while self._offers:
+                oldest = next(iter(self._offers))
+                if self._offers[oldest].deadline > now and self._tokens < _MOST_TOKENS:
+                    break
+                self._tokens -= len(self._offers.pop(oldest).keys)
+            self._offers[ticket] = _Offer(model, compact, salt, now + self._lifetime)
+            self._tokens += len(keys)
+        return ticket
+
+    def hand_over(self, ticket: str, wanted: Claim) -> tuple[int, list[bytes]]:
+        """The number of tokens, and their blocks."""
+        with self._lock:
+            offer = self._offers.pop(ticket, None)
+            self._tokens -= len(offer.keys) if offer else 0
+        if offer is None or offer.deadline < time.monotonic():
+            raise NotFoundError("ticket", "it is unknown, used or expired")
+        lane = self._service.engine.scheduler.lanes[offer.model.lane]
+
+        def export() -> tuple[int, list[bytes]]:
+            self._check(self.claim(offer.model, offer.keys, offer.salt), wanted)
+            return export_blocks(lane, lane.root(offer.model.adapter, offer.salt), offer.keys)
+
+        return self._service.engine.call(export)
+
+    def block_bytes(self, model: ServedModel) -> int:
+        return self._service.engine.scheduler.lanes[model.lane].runner.block_bytes
+
+    def take_over(
+        self,
+        model: ServedModel,
+        keys: Sequence[int],
+        salt: str | None,
+        claim: Claim,
+        tokens: int,
+        content: bytes,
+    ) -> None:
+        """`content` has the blocks of the first `tokens` keys, as they were under `claim`."""
+        lane, size = self._service.engine.scheduler.lanes[model.lane], self.block_bytes(model)
+        count = -(-tokens // self._service.backend.block_tokens)
+        if not 0 <= tokens <= len(keys) or len(content) != count * size:
+            raise RequestError(
+                None, f"{len(content)} bytes cannot be the blocks of {tokens} tokens"
+            )
+        blocks = [content[start : start + size] for start in range(0, len(content), size)]
+
+        def adopt() -> None:
+            self._check(self.claim(model, keys, salt), claim)  # The weights may be newer by now.
+            if not adopt_blocks(lane, lane.root(model.adapter, salt), keys[:tokens], blocks):
+                raise RequestError(None, "running requests hold the cache")
+
+        self._service.engine.call(adopt)
+
+    @staticmethod
+    def _check(own: Claim, other: Claim) -> None:
+        if differing := [name for name, value in vars(own).items() if vars(other)[name] != value]:
+            raise RequestError(None, f"the two servers differ in {' and '.join(differing)}")

@@ -1,0 +1,40 @@
+"""Divides a back end's memory into caches."""
+
+from collections.abc import Sequence
+
+from logprobe.backends.protocol import Backend
+from logprobe.engine.cache import BlockCache
+from logprobe.errors import ModelError
+from logprobe.service.model import ServedModel
+
+
+def caches_for(
+    models: Sequence[ServedModel], backend: Backend, tokens: int | None, step_tokens: int
+) -> list[BlockCache]:
+    """One for each model. Where memory is only taken as it is used, all are the same one."""
+    size = backend.block_tokens
+
+    def room(model: ServedModel, count: int) -> int:
+        return -(-count // size) * model.block_bytes
+
+    if tokens:
+        budgets = [room(model, tokens) for model in models]
+    else:
+        total = backend.cache_budget(max(room(model, model.context) for model in models))
+        budgets = [total] * len(models)
+        if not backend.shares_cache:
+            # An encoder keeps nothing between steps, so the decoders get the rest.
+            encoders = [m for m in models if not m.program.causal]
+            small = {
+                m: min(room(m, step_tokens + 2 * m.context), total // len(models)) for m in encoders
+            }
+            share = (total - sum(small.values())) // max(1, len(models) - len(small))
+            budgets = [small.get(model, share) for model in models]
+    if any(budget < model.block_bytes for budget, model in zip(budgets, models, strict=True)):
+        raise ModelError(
+            "the weights leave no memory for the cache: "
+            "see --gpu-memory-utilization, --tp and --quantization"
+        )
+    if backend.shares_cache:
+        return [BlockCache(max(budgets), size)] * len(models)
+    return [BlockCache(budget, size) for budget in budgets]

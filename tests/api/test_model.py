@@ -1,0 +1,196 @@
+import gc
+import json
+import math
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from support.checkpoints import random_ids, reference_scores
+from support.services import wait_until
+
+import logprobe
+from logprobe import Model, ModelError, RequestError
+
+TEXT = "Rain fell all night, «żółw» 🦉."
+ASKED = [{"role": "user", "content": "7 x 8?"}]
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    with Model(folder, kv_cache_tokens=16384) as model:
+        yield model
+
+
+def test_the_public_names_exist():
+    assert all(getattr(logprobe, name) for name in logprobe.__all__)
+
+
+def test_a_text_has_the_servers_bits(model, client):
+    score = model.score(TEXT, top_logprobs=3)
+    served = client.complete(TEXT, echo=True, max_tokens=0, logprobs=3)["logprobs"]
+    assert score.logprobs.dtype == np.float32
+    assert score.logprobs.tolist() == served["token_logprobs"][1:]
+    assert score.tokens == served["tokens"][1:]
+    assert score.offsets.tolist() == served["text_offset"][1:]
+    best = [sorted(top.values(), reverse=True)[:3] for top in served["top_logprobs"][1:]]
+    assert score.top_logprobs.tolist() == best
+    assert (score.context, score.text) == ("<s>", TEXT)
+    assert score.perplexity == math.exp(-math.fsum(served["token_logprobs"][1:]) / len(best))
+    assert pickle.loads(pickle.dumps(score)).logprob == score.logprob
+
+
+def test_ids_come_in_any_container(model, reference):
+    ids = random_ids(30)
+    forms = [ids, tuple(ids), np.array(ids), torch.tensor(ids)]
+    scores = [model.score(form) for form in forms] + model.score(np.array([ids, ids]))
+    assert len({score.logprobs.tobytes() for score in scores}) == 1
+    assert scores[0].logprobs == pytest.approx(reference_scores(reference, ids), abs=1e-3)
+    assert model.score([]) == []
+    assert math.isnan(model.score([5]).perplexity)
+
+
+def test_one_context_goes_with_many_continuations_and_the_other_way_round(model):
+    pairs = [model.score(*pair).logprob for pair in (("Ice is", " cold"), ("Ice is", " hot"))]
+    assert [s.logprob for s in model.score("Ice is", [" cold", " hot"])] == pairs
+    assert model.score(iter(["Tea is", "Ice is"]), " hot")[1].logprob == pairs[1]
+    with pytest.raises(RequestError, match="2 and 3 items"):
+        model.score(["a", "b"], ["a", "b", "c"])
+
+
+def test_a_space_that_ends_the_context_belongs_to_the_continuation(model):
+    moved, plain = model.score("The answer ", "is"), model.score("The answer", " is")
+    assert (moved.text, moved.logprob) == (" is", plain.logprob)
+    assert model.score("", "Ice is").logprobs.tolist() == model.score("Ice is").logprobs.tolist()
+    with pytest.raises(RequestError, match="merges into"):
+        model.score("The answer i", "s")
+
+
+def test_is_greedy(model):
+    ids = random_ids(9)
+    greedy = model.generate(ids, temperature=0, max_tokens=6, ignore_eos=True)
+    again = model.score(ids, greedy.token_ids)
+    assert greedy.is_greedy
+    assert again.is_greedy
+    assert again.logprobs.tolist() == greedy.logprobs.tolist()
+    assert not model.score(ids, [*greedy.token_ids[:-1], greedy.token_ids[-1] ^ 1]).is_greedy
+
+
+def test_choose(model):
+    choices = [" cold", " a turtle too", " on"]
+    sums = [score.logprob for score in model.score("Ice is", choices)]
+    choice = model.choose("Ice is", choices)
+    assert (choice.logprobs.tolist(), choice.text) == (sums, choices[np.argmax(sums)])
+    assert choice.probabilities.sum() == pytest.approx(1)
+    shared = model.choose(["Tea is", "Ice is"], choices, normalize="characters")[1]
+    assert shared.logprobs.tolist() == [s / len(c) for s, c in zip(sums, choices, strict=True)]
+    own = model.choose(["Tea is", "Ice is"], [[" a", " b"], choices])
+    assert [len(each.scores) for each in own] == [2, 3]
+
+
+@pytest.mark.parametrize(("window", "stride"), [(40, 15), (40, 40), (40, 1), (99, None), (200, 7)])
+def test_strided_perplexity_scores_each_token_once(model, reference, window, stride):
+    ids, step = random_ids(100), min(stride or window // 2, window - 1)
+    expected = []
+    for position in range(1, len(ids)):
+        begin = max(0, -(-(position + 1 - window) // step) * step)
+        expected.append(reference_scores(reference, ids[begin : position + 1])[-1])
+    result = model.perplexity(ids, window=window, stride=stride)
+    assert result.token_ids.tolist() == ids[1:]
+    assert result.logprobs == pytest.approx(expected, abs=1e-3)
+    assert f"{result:.2f}" == f"{float(result):.2f}" == f"{result.perplexity:.2f}"
+
+
+def test_samples_are_the_servers(model, client):
+    options = {"max_tokens": 12, "seed": 3, "temperature": 0.8, "top_p": 0.9, "n": 2}
+    served = client.post("/v1/chat/completions", messages=ASKED, logprobs=True, **options)
+    for sample, choice in zip(model.chat(ASKED, **options), served["choices"], strict=True):
+        assert sample.text == choice["message"]["content"]
+        assert sample.logprobs.tolist() == [e["logprob"] for e in choice["logprobs"]["content"]]
+    assert model.chat("7 x 8?", **options | {"n": None, "seed": sample.seed}).text == sample.text
+    assert [len(group) for group in model.generate(["a", "b", "c"], **options)] == [2, 2, 2]
+    assert json.loads(model.generate("a", json_schema={"enum": [1, 2]}).text) in (1, 2)
+
+
+def test_rewards_are_the_servers(judge_folder, client):
+    talks = [[*ASKED, {"role": "assistant", "content": answer}] for answer in ("56", "54")]
+    served = [item["score"][0] for item in client.post("/v1/reward", messages=talks)["data"]]
+    with Model(judge_folder) as judge:
+        assert judge.reward(talks).tolist() == served
+        assert judge.reward("7 x 8?", ["56", "54"]).tolist() == served
+        assert judge.reward(ASKED, "54") == judge.reward(talks[1]) == served[1]
+        with pytest.raises(RequestError, match="is not a language model"):
+            judge.score("a")
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda m: m.score(["fine", None]), r"text\[1\]: must be text"),
+        (lambda m: m.score([[5, 6], [5, 9999]]), r"text\[1\]: token id 9999"),
+        (lambda m: m.score(random_ids(1100)), "maximum context length"),
+        (lambda m: m.score(""), "must not be empty"),
+        (lambda m: m.score("a\ud800"), "not valid Unicode"),
+        (lambda m: m.choose("a", "b"), "must be a list"),
+        (lambda m: m.perplexity("a", window=10, stride=11), "stride"),
+        (lambda m: m.generate("a", temperature=-1), "temperature"),
+        (lambda m: m.chat([{"content": "a"}]), "role"),
+        (lambda m: m.reward("a"), "is not a reward model"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_computed(model, call, named):
+    counts = model._planner.service.engine.scheduler.counts
+    before = counts.steps
+    with pytest.raises(RequestError, match=named):
+        call(model)
+    assert counts.steps == before
+
+
+def test_bad_settings(model, folder):
+    with pytest.raises(TypeError, match="no option max_new_tokens"):
+        model.generate("a", max_new_tokens=3)
+    with pytest.raises(ModelError, match="dtype"):
+        Model(folder, dtype="float16")
+
+
+def test_a_notebook_gets_colours_and_no_markup_of_the_users(model):
+    page = model.choose("<img src=x>", ['"><script>', " 🦉"])._repr_html_()
+    assert "background:rgb" in page
+    assert ">🦉</span>" in page
+    assert "<img" not in page
+    assert "<script" not in page
+
+
+def test_a_model_that_nobody_holds_ends_its_threads(folder):
+    before = threading.active_count()
+    Model(folder).score("Ice is cold")
+    gc.collect()
+    wait_until(lambda: threading.active_count() <= before)
+
+
+def test_ctrl_c_ends_the_work_and_leaves_the_model_usable(folder, tmp_path):
+    script = tmp_path / "no_main_guard.py"
+    script.write_text(f"""
+import threading, time
+from logprobe import Model
+model = Model({str(folder)!r})
+scheduler = model._planner.service.engine.scheduler
+def announce():
+    while not scheduler.counts.steps:
+        time.sleep(0.01)
+    print("working", flush=True)
+threading.Thread(target=announce).start()
+try:
+    model.generate(["a"] * 5000, max_tokens=1000, ignore_eos=True)
+except KeyboardInterrupt:
+    print(model.score("Ice is cold").token_count > 0, len(scheduler.sequences))
+""")
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "working\n"
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[0] == "True 0\n"
+    assert process.returncode == 0

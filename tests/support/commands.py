@@ -1,0 +1,50 @@
+"""The command line, in processes of its own."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+from support.running import Client
+
+COMMAND = [sys.executable, "-m", "logprobe"]
+ROOT = Path(__file__).parents[2]
+TOOLS = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "PYTHONPATH": str(ROOT / "tests"),
+}
+
+
+@contextmanager
+def launched(*arguments, command=COMMAND, **options):
+    """A client of a server. It has the `process`, and the lines of its `log`."""
+    options.setdefault("env", TOOLS)
+    with subprocess.Popen(
+        [*command, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **options
+    ) as process:
+        reader = None
+        try:
+            lines, url = [], None
+            for line in process.stderr:
+                lines.append(line)
+                if url := re.search(r"serving on (\S+)", line):
+                    break
+            assert url, lines
+            client = Client(url[1])
+            client.process, client.log = process, lines
+            reader = threading.Thread(target=lines.extend, args=(process.stderr,))
+            reader.start()
+            yield client
+        finally:
+            process.kill()
+            if reader:
+                reader.join(30)
+
+
+def printed(*arguments, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
