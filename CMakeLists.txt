@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(logprobe LANGUAGES CXX)
 
 option(LOGPROBE_DEVELOP "Treat warnings as errors, and add the kernels that only tests use" OFF)
+set(LOGPROBE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,6 +13,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(flags -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 if(LOGPROBE_DEVELOP)
   list(APPEND flags -Werror)
+endif()
+
+if(LOGPROBE_SANITIZE)
+  list(APPEND flags -O1 -g1 -fsanitize=${LOGPROBE_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${LOGPROBE_SANITIZE})
 endif()
 
 find_package(Threads REQUIRED)

@@ -6,13 +6,35 @@ BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt pyproject.toml
 
-.PHONY: serve test lint format arm-tools
+.PHONY: serve test lint format sanitize soak gpu-check system-tools
 
 serve: .venv/installed
 	$(BIN)/logprobe serve $(MODEL) $(FLAGS)
 
-test: lint arm-tools
-	$(BIN)/pytest
+test: lint system-tools
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+soak: .venv/developed
+	PYTHONPATH=tests $(BIN)/python -m support.soak
+
+# With GCC. The kernel tests under ASan and UBSan, and the thread pool under TSan.
+sanitize: export PATH := $(abspath $(BIN)):$(PATH)
+sanitize: .venv/developed
+	pip install --quiet --no-deps --upgrade --target build/address/site . \
+		-Cbuild-dir=build/address -Ccmake.define.LOGPROBE_SANITIZE=address,undefined
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests python -m support.sanitized build/address/site \
+		--capture=sys tests/backends/test_kernels.py tests/backends/test_instruction_sets.py \
+		tests/contract -k 'not plain and not triton'
+	cmake -S . -B build/thread -G Ninja -DLOGPROBE_SANITIZE=thread
+	cmake --build build/thread
+	TSAN_OPTIONS=halt_on_error=1 setarch -R build/thread/digest
+
+# It installs and builds nothing: docs/gpu.md lists what it needs.
+gpu-check: export PYTHONPATH := src:$(PYTHONPATH)
+gpu-check:
+	$(PYTHON) -m pytest --confcutdir tests/contract tests/contract -k triton
+	$(PYTHON) benchmarks/gpu.py
 
 lint: .venv/developed
 	$(BIN)/ruff check .
@@ -26,11 +48,12 @@ format: .venv/developed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# The NEON kernels are tested under emulation. Where these cannot be installed, that test is skipped.
-arm-tools:
-	@if ! { command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++; } >/dev/null \
-		&& [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
-		apt-get update -qq && apt-get install -y -qq --no-install-recommends qemu-user g++-aarch64-linux-gnu; \
+# For the NEON kernels and the page. Where these cannot be installed, their tests are skipped.
+system-tools:
+	@if ! { command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v chromium; } \
+		>/dev/null && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && apt-get install -y -qq --no-install-recommends \
+			qemu-user g++-aarch64-linux-gnu chromium; \
 	fi
 
 .venv/created:

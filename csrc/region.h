@@ -9,6 +9,13 @@
 
 #include "kernels.h"
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 namespace logprobe {
 
 class Region {
@@ -19,6 +26,9 @@ class Region {
     mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+    // AddressSanitizer takes all of a mapping for valid, the slack on both sides included.
+    ASAN_POISON_MEMORY_REGION(mapping_, data() - static_cast<std::byte*>(mapping_));
+    ASAN_POISON_MEMORY_REGION(data() + bytes, kHugePage);
 #if defined(MADV_HUGEPAGE)
     if (bytes >= kHugePage) madvise(data(), round_up(bytes, kHugePage), MADV_HUGEPAGE);
 #endif
@@ -34,7 +44,9 @@ class Region {
   }
 
   ~Region() {
-    if (mapping_) munmap(mapping_, mapped_);
+    if (!mapping_) return;
+    ASAN_UNPOISON_MEMORY_REGION(mapping_, mapped_);
+    munmap(mapping_, mapped_);
   }
 
   template <class T = std::byte>

@@ -19,6 +19,16 @@ TOOLS = {name: value for name, value in os.environ.items() if name != "TRITON_IN
 
 
 @contextmanager
+def running(*arguments, **options):
+    """A failed test must not wait for its process."""
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
 def launched(*arguments, command=COMMAND, **options):
     """A client of a server. It has the `process`, and the lines of its `log`."""
     options.setdefault("env", TOOLS)

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,22 @@ from logprobe.service.settings import ModelSettings, Settings
 _WINDOW_ROWS = 1 << 15  # Rows that share a context find each other within this many.
 _MOST_BLOCK_ROWS = 1024
 _BLOCKS_AN_ACTOR = 8  # So that the last ones keep no actor waiting for long.
+
+
+@contextmanager
+def on_this_machine_only() -> Iterator[None]:
+    """A head node that starts within this stays on loopback. It must come before Ray is imported.
+
+    It gets no dashboard process: even with the dashboard and usage reports turned off, that asks
+    the clouds' metadata addresses where it runs, and reports that it will not report.
+    """
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    node = importlib.import_module("ray._private.node").Node
+    start, node.start_api_server = node.start_api_server, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        node.start_api_server = start
 
 
 def blocks_of(task: Task, rows: Iterable[Numbered], actors: int) -> Iterator[list[Numbered]]:
@@ -76,20 +93,15 @@ class Cluster:
     """The `Executor` of a job with --ray."""
 
     def __init__(self, address: str, model: ModelSettings, settings: Settings, task: Task) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         try:
-            importlib.import_module("ray.data")
+            with on_this_machine_only() if address == "local" else nullcontext():
+                importlib.import_module("ray.data")
+                self._ray: Any = importlib.import_module("ray")
+                self._ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except ImportError as error:
             raise ModelError("--ray needs logprobe's [ray] extra") from error
-        self._ray: Any = importlib.import_module("ray")
-        embedded = (
-            {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-            if address == "local"
-            else {}
-        )
-        try:
-            self._ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **embedded)
         except (OSError, ValueError) as error:
             raise ModelError(f"there is no Ray cluster at {address}: {error}") from error
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)

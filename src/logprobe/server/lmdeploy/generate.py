@@ -148,7 +148,7 @@ class Session:
 
     def _chunk(self, update: Update) -> Json:
         self._count += len(update.token_ids)
-        meta = {
+        meta: Json = {
             "finish_reason": update.finish_reason and {"type": update.finish_reason},
             "prompt_tokens": len(self._prompt.ids),
             "completion_tokens": self._count,
@@ -158,6 +158,11 @@ class Session:
             "routed_experts": None,
             **provenance(update),
         }
+        for span in meta["weight_versions"]:  # A stop token that is left out has none.
+            span["start"], span["end"] = (
+                min(span["start"], self._count),
+                min(span["end"], self._count),
+            )
         return {"text": update.text, "output_ids": update.token_ids, "meta_info": meta}
 
 

@@ -1,0 +1,125 @@
+"""Coverage-guided fuzzing of the parsers that we wrote. Further arguments are libFuzzer's.
+
+PYTHONPATH=tests python -m support.fuzzing tensors|replies|stops|files -max_total_time=60
+"""
+
+import io
+import sys
+import tempfile
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import atheris
+
+with atheris.instrument_imports(include=["logprobe"]):
+    from logprobe.batch.encoding import as_json
+    from logprobe.batch.reading import Source
+    from logprobe.batch.rows import FileError
+    from logprobe.batch.tasks import Task
+    from logprobe.errors import RequestError
+    from logprobe.models.files.checkpoint import read_tensors
+    from logprobe.models.files.tensors import FLOATS, TensorFileError
+    from logprobe.text.reply import ReplyParser
+    from logprobe.text.transcript import OutputText
+
+SCRATCH = tempfile.TemporaryDirectory()
+
+
+def tensors(data):
+    if data[:1] == b"\x80":  # A pickle would seldom get past an archive's checksums by itself.
+        with zipfile.ZipFile(wrapped := io.BytesIO(), "w") as archive:
+            archive.writestr("a/data.pkl", data)
+            archive.writestr("a/data/0", bytes(24))
+        data = wrapped.getvalue()
+    with suppress(TensorFileError):
+        for tensor in read_tensors(data).values():
+            if tensor.dtype in FLOATS and len(tensor.shape) == 2 and all(tensor.shape):
+                assert tensor.rows(0, tensor.shape[0]).shape == tensor.shape
+
+
+def replies(data):
+    """However the text is cut, its parts are the same."""
+    mode, size, text = data[0], 1 + data[1] % 7, data[2:].decode(errors="replace")
+
+    def parts(pieces):
+        parser = ReplyParser(
+            bool(mode & 1), bool(mode & 2), ("hermes", "json", None)[mode // 4 % 3]
+        )
+        found = [parser.feed(piece, False) for piece in pieces] + [parser.feed("", True)]
+        return (
+            "".join(p.reasoning for p in found),
+            "".join(p.content for p in found),
+            [c for p in found for c in p.calls],
+        )
+
+    assert parts([text]) == parts([text[at : at + size] for at in range(0, len(text), size)])
+
+
+def stops(data):
+    """The output is the text up to the stop string that ends first."""
+    marks, _, rest = data.partition(b"\n")
+    wanted = [stop.decode(errors="ignore") or "x" for stop in marks.split(b",")]
+    pieces = rest.split(b"|")
+    vocabulary = SimpleNamespace(pieces=pieces, texts=[None] * len(pieces))
+    output, streamed = OutputText(vocabulary, (), wanted, frozenset(), False, False), ""
+    for token in range(len(pieces)):
+        if output.add(token, may_stop=True):
+            break
+        streamed += output.take(final=False)[0]
+    whole = b"".join(pieces).decode(errors="replace")
+    found = [(whole.find(stop) + len(stop), whole.find(stop)) for stop in wanted if stop in whole]
+    if not any("\ufffd" in stop for stop in wanted):  # A broken last character is never matched.
+        assert streamed + output.take(final=True)[0] == whole[: min(found)[1] if found else None]
+
+
+def files(data):
+    path, task = (
+        Path(SCRATCH.name, "input" + (".csv", ".tsv", ".json", "")[data[0] % 4]),
+        Task("score"),
+    )
+    path.write_bytes(data[1:])
+    with suppress(FileError):
+        for row in Source(path, task.columns).rows():
+            as_json(row.fields).encode()
+            with suppress(RequestError):
+                task.columns.pick(row)
+
+
+def tensor_seeds():
+    import torch
+    from safetensors.torch import save
+
+    torch.save({"w": torch.ones(3, 2).t()}, saved := io.BytesIO())
+    archive = zipfile.ZipFile(saved)
+    return [saved.getvalue(), archive.read(archive.namelist()[0]), save({"w": torch.ones(2, 3)})]
+
+
+SEEDS = {
+    tensors: tensor_seeds,
+    replies: lambda: [
+        b'\x01\x02<think>a</think> b<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call> c',
+        b'\x04\x00 <|python_tag|>{"name": "f", "parameters": {}}; [{"name": "g", "arguments": 1}]',
+    ],
+    stops: lambda: [b"aab,b\xc5\xbc\na|aa|c b\xc5|\xbc|aab"],
+    files: lambda: [
+        b'\x00title\nid, text\n1, "a ""b""\nc"\r\n',
+        b"\x01context\tchoices\na\t[1]\n",
+        b'\x02[{"text": "a\\""},\n// b\n "c", {"data": [{"text": [1]}]}]',
+        b'\x03\xff\xfe{\x00"\x00t\x00"\x00:\x001\x00}\x00',
+    ],
+}
+
+if __name__ == "__main__":
+    target, corpus = (
+        next(t for t in SEEDS if t.__name__ == sys.argv[1]),
+        Path(SCRATCH.name, "corpus"),
+    )
+    corpus.mkdir()
+    for number, seed in enumerate(SEEDS[target]()):
+        (corpus / str(number)).write_bytes(seed)
+    atheris.Setup(
+        [sys.argv[0], str(corpus), "-timeout=10", *sys.argv[2:]], lambda data: target(data.ljust(2))
+    )
+    atheris.Fuzz()
