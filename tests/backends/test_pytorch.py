@@ -94,3 +94,28 @@ def test_models_that_cannot_share_memory_divide_it(folder, judge_folder):
     with service_for(folder, judge_folder, backend=backend, kv_cache_tokens=None) as service:
         taken = [model.capacity // 32 * model.block_bytes for model in service.models]
     assert 9_900_000 < sum(taken) <= 10_000_000
+
+
+def test_the_gpu_check_runs_with_no_cpp_module_and_no_server(tmp_path):
+    absent = ("logprobe.backends.cpu", "logprobe.server")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    )
+    options = {"cwd": ROOT, "env": TOOLS | {"PYTHONPATH": str(tmp_path)}, "text": True}
+    tests = [
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "--confcutdir",
+        "tests/contract",
+        "tests/contract",
+        "-k",
+    ]
+    assert "1 passed" in subprocess.check_output(
+        [sys.executable, *tests, "ties and triton and not tp2"], **options
+    )
+    timing = ["benchmarks/gpu.py", "--device", "cpu", "--runs", "1", "tiny"]
+    assert (
+        subprocess.check_output([sys.executable, *timing], **options).count("x transformers") == 3
+    )

@@ -13,7 +13,7 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from support.checkpoints import edit_json, random_ids, random_model
-from support.commands import launched
+from support.commands import free_port, launched
 from support.running import Client, serving
 from support.services import service_for, wait_until
 from support.tokenizers import CORPUS
@@ -82,11 +82,6 @@ def test_a_fleet_is_updated_and_a_worker_that_missed_it_is_named_and_left_out(fo
         assert outcome(fleet) == outcome(TrainerClient(fresh.url))
         (new,) = TrainerClient(fresh.url).fingerprints().values()
         assert list(fleet.fingerprints().values()) == [new, None, fingerprint(folder), new]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager
