@@ -115,10 +115,11 @@ def measure(name: str, folder: Path) -> None:
             computed = count * (length + n * new)
             work = computed * (2 * matrices + attention * (length + new) / 2)
             operations, bandwidth = ceilings()
+            read = max(new, 1) * 2 * matrices
             print(
                 f"  {workload}: {count * (n * new or length) / own:,.0f} tokens/s, "
                 f"{ratio:.2f}x transformers; {work / own / operations:.0%} of "
-                f"{operations / 1e12:.1f} TFLOP/s, {max(new, 1) * 2 * matrices / own / bandwidth:.0%} "
+                f"{operations / 1e12:.1f} TFLOP/s, {read / own / bandwidth:.0%} "
                 f"of {bandwidth / 1e9:,.0f} GB/s"
             )
 

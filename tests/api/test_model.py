@@ -89,6 +89,7 @@ def test_choose(model):
     shared = model.choose(["Tea is", "Ice is"], choices, normalize="characters")[1]
     assert shared.logprobs.tolist() == [s / len(c) for s, c in zip(sums, choices, strict=True)]
     own = model.choose(["Tea is", "Ice is"], [[" a", " b"], choices])
+    assert model.choose("Ice: ", ["cold"]).text == "cold"
     assert [len(each.scores) for each in own] == [2, 3]
 
 
@@ -111,7 +112,10 @@ def test_samples_are_the_servers(model, client):
     for sample, choice in zip(model.chat(ASKED, **options), served["choices"], strict=True):
         assert sample.text == choice["message"]["content"]
         assert sample.logprobs.tolist() == [e["logprob"] for e in choice["logprobs"]["content"]]
-    assert model.chat("7 x 8?", **options | {"n": None, "seed": sample.seed}).text == sample.text
+    assert (
+        model.chat("7 x 8?", **options | {"n": None, "seed": np.int64(sample.seed)}).text
+        == sample.text
+    )
     assert [len(group) for group in model.generate(["a", "b", "c"], **options)] == [2, 2, 2]
     assert json.loads(model.generate("a", json_schema={"enum": [1, 2]}).text) in (1, 2)
 
@@ -123,6 +127,7 @@ def test_rewards_are_the_servers(judge_folder, client):
         assert judge.reward(talks).tolist() == served
         assert judge.reward("7 x 8?", ["56", "54"]).tolist() == served
         assert judge.reward(ASKED, "54") == judge.reward(talks[1]) == served[1]
+        assert judge.reward(random_ids(1100), truncate=True) == judge.reward(random_ids(1100)[76:])
         with pytest.raises(RequestError, match="is not a language model"):
             judge.score("a")
 
@@ -135,9 +140,13 @@ def test_rewards_are_the_servers(judge_folder, client):
         (lambda m: m.score(random_ids(1100)), "maximum context length"),
         (lambda m: m.score(""), "must not be empty"),
         (lambda m: m.score("a\ud800"), "not valid Unicode"),
-        (lambda m: m.choose("a", "b"), "must be a list"),
+        (lambda m: m.choose("a", "b"), "needs a list"),
         (lambda m: m.perplexity("a", window=10, stride=11), "stride"),
         (lambda m: m.generate("a", temperature=-1), "temperature"),
+        (lambda m: m.generate("a", top_k=50.0), "top_k: must be a whole number"),
+        (lambda m: m.generate("a", stop=[2]), "stop: must be"),
+        (lambda m: m.score("ab", top_logprobs=9999), "top_logprobs: must be"),
+        (lambda m: m.score({"a", "b"}), "not a set"),
         (lambda m: m.chat([{"content": "a"}]), "role"),
         (lambda m: m.reward("a"), "is not a reward model"),
     ],
@@ -151,7 +160,7 @@ def test_bad_input_is_named_before_anything_is_computed(model, call, named):
 
 
 def test_bad_settings(model, folder):
-    with pytest.raises(TypeError, match="no option max_new_tokens"):
+    with pytest.raises(RequestError, match="max_new_tokens: there is no such option"):
         model.generate("a", max_new_tokens=3)
     with pytest.raises(ModelError, match="dtype"):
         Model(folder, dtype="float16")

@@ -90,7 +90,7 @@ def test_with_no_gpu_pytorch_runs_on_the_cpu_and_says_so(folder):
 
 def test_models_that_cannot_share_memory_divide_it(folder, judge_folder):
     backend = choice.open_backend(Hardware("pytorch", "cpu"))
-    backend.cache_budget = lambda one_context: 10_000_000
+    backend.cache_budget = lambda one_context, step_tokens: 10_000_000
     with service_for(folder, judge_folder, backend=backend, kv_cache_tokens=None) as service:
         taken = [model.capacity // 32 * model.block_bytes for model in service.models]
     assert 9_900_000 < sum(taken) <= 10_000_000

@@ -68,6 +68,17 @@ def test_generate_pipes_into_reward(folder, judge_folder):
         assert judge.reward(rows[2]["messages"], best[2]["response"]) == best[2]["reward"]
 
 
+def test_a_reference_answer_is_not_rewarded_in_place_of_the_samples(folder, judge_folder, tmp_path):
+    row = {"prompt": [{"role": "user", "content": "7 x 8?"}], "response": "56"}
+    sampling = ["-n", 2, "--seed", 1, "--max-tokens", 3, "--top-k", 9]
+    printed("generate", folder, *sampling, "-o", tmp_path / "a.csv", input=as_lines([row]))
+    assert "--response-column" in printed("reward", judge_folder, tmp_path / "a.csv").stderr
+    chosen = printed("reward", judge_folder, tmp_path / "a.csv", "--response-column", "response_2")
+    first, _ = parsed(chosen.stdout)
+    with Model(judge_folder) as judge:
+        assert first["reward"] == judge.reward(row["prompt"], first["response_2"])
+
+
 def test_a_killed_run_goes_on_and_gives_the_same_file(folder, tmp_path):
     source, output, progress = (tmp_path / name for name in ("in.txt", "o.csv", "o.csv.progress"))
     source.write_text("\n".join(CORPUS * 100))

@@ -65,6 +65,7 @@ SAVED = {
     "indented.json": json.dumps(CLEAN, indent=2).encode("utf-16"),
     "comma.json": "```json\n" + json.dumps(CLEAN, indent=1)[:-2] + ",\n]\n```\n",
     "printed.json": "\n".join(json.dumps(row, indent=2) for row in CLEAN),
+    "folded.json": LINES.replace(', "continuation', ',\n "continuation'),
     "wrapped.json": json.dumps({"version": 1, "data": CLEAN}, indent=2),
 }
 
@@ -123,12 +124,38 @@ def test_an_array_that_is_cut_short_says_so(read):
         ("a.csv", "text,text\na,b\n", "two columns"),
         ("a.csv", b"PK\x03\x04", "workbook"),
         ("a.parquet", "text\n", "Parquet"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "cannot be read"),
     ],
 )
 def test_a_bad_file_names_the_cause(read, name, content, cause):
     with pytest.raises(FileError, match=cause):
         read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"Hi\n2\tb\n3\tbye"\n', ['"Hi', "b", 'bye"']),
+        ("a.txt", '["Hi"] he said\n', ['["Hi"] he said']),
+        *(
+            (
+                name,
+                "a\nsound, text, film\nred, green, blue\nb\n",
+                ["a", "sound, text, film", "red, green, blue", "b"],
+            )
+            for name in ("a.txt", "a")
+        ),
+        ("a.jsonl", '{"refs": [{"text": "x"}]}\n{"text": "b"}\n', [None, "b"]),
+        ("a.jsonl", '{"text": "x\n{"text": "b"}\n', [None, "b"]),
+    ],
+)
+def test_what_only_looks_like_a_structure(read, name, content, texts):
+    assert [row.fields.get("text") for row in read(name, content)] == texts
+
+
+def test_an_empty_context_cell_is_a_context(read):
+    rows = read("a.csv", "context,continuation,text\n, cold,abc\n,,abc\n")
+    assert [list(COLUMNS.pick(row)) for row in rows] == [["context", "continuation"], ["text"]]
 
 
 def test_a_named_encoding(read):

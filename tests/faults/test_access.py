@@ -4,7 +4,7 @@ import httpx
 import pytest
 import trustme
 from support.checkpoints import random_ids
-from support.commands import launched
+from support.commands import TOOLS, launched, printed
 from support.running import serving
 
 from logprobe import TrainerClient
@@ -20,7 +20,7 @@ def bearing(key):
 
 def test_every_route_of_the_app_needs_the_key(folder):
     with serving(folder, server={"api_keys": ["one", "two"], "admin_key": "root"}) as client:
-        routes = create_app(Shared.around(client.service, ServerSettings()))._app.routes
+        routes = create_app(Shared.around(client.service, ServerSettings()))._app._app.routes
         assert len(routes) > 70
         for route in routes:
             is_open = route.path in OPEN or route.path.startswith("/static/")
@@ -33,6 +33,8 @@ def test_every_route_of_the_app_needs_the_key(folder):
         for key, admin in (("one", 403), ("two", 403), ("root", 200)):
             assert client.http.get("/v1/models", headers=bearing(key)).status_code == 200
             assert client.http.post("/flush_cache", headers=bearing(key)).status_code == admin
+        with pytest.raises(RuntimeError, match="401"):  # Also if the body is far from sent.
+            TrainerClient(client.url).score([[5] * 5_000_000])
         assert len(TrainerClient(client.url, api_key="two").score([[5, 6]])[0].logprobs) == 1
 
 
@@ -121,3 +123,8 @@ def test_a_salt_separates_tenants_on_every_route(client, path, body):
         client.http.post(path, json=body | {"cache_salt": salt}).raise_for_status()
         computed.append(counts.computed_tokens - before)
     assert computed[0] == computed[1] == computed[2] > computed[3] == 0
+
+
+def test_an_empty_key_in_the_environment_does_not_open_the_server(folder):
+    result = printed("serve", folder, "--port", 0, env=TOOLS | {"LOGPROBE_API_KEY": ""})
+    assert (result.returncode, "must not be empty" in result.stderr) == (2, True)

@@ -141,3 +141,9 @@ def test_a_grammar_that_runs_out_of_fuel_midway_fails_alone(folder):
         body = {"prompt": "a", "guided_regex": "(.*a.{30}b|.*c.{29}d){3}", "max_tokens": 200}
         assert "--max-grammar-fuel" in client.refusal(PATH, **body)["message"]
         assert client.complete("a")
+
+
+def test_ordinary_formats_pass():
+    source = """{{ "<|A:{}|>".format(1) }}{{ "{}: {:>2}".format(2, 3) }}{{ "**%s**" % 4 }}"""
+    source += """{{ '{"a": "%s", "b": {}}' | format(5) }}"""
+    assert render(source, TURNS, {}, False, 10) == '<|A:1|>2:  3**4**{"a": "5", "b": {}}'

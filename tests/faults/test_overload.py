@@ -180,3 +180,17 @@ def test_sigterm_drains_up_to_its_time_limit(folder, patience, tokens, reason):
         assert client.process.wait(30) == 0
         with pytest.raises(httpx.TransportError):
             client.get("/health")
+
+
+def test_small_bodies_cannot_queue_any_number_of_sequences(folder):
+    limits = Limits(max_queued_sequences=100, max_queued_requests=10)
+    with serving(folder, limits=limits) as client, ThreadPoolExecutor(2) as pool:
+        client.post("/pause")
+        large = posting(client, pool, n=100, max_tokens=1)
+        wait_until(lambda: client.get("/load")["server_load"])
+        assert "--max-queued-sequences" in client.refusal(PATH, 429, prompt="a", n=11)["message"]
+        small = posting(client, pool, n=10, max_tokens=1)
+        wait_until(lambda: client.get("/load")["server_load"] == 110)
+        client.post("/resume")
+        assert large.result().is_success
+        assert small.result().is_success

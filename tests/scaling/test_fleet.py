@@ -155,3 +155,22 @@ def test_the_router_routes_by_cache_and_by_load(folder, policy):
         assert router.chat("Name a river.", model=str(folder), max_tokens=2)["finish_reason"]
         version = TrainerClient.from_router(router.url).push_weights(random_model(seed=4))
         assert [w.get("/model_info")["weight_version"] for w in (first, second)] == [version] * 2
+
+
+def test_a_worker_that_is_silent_restarted_or_shutting_down_is_passed_over(folder):
+    flags = "serve", folder, "--port", 0, "--shutdown-timeout", 0
+    with serving(folder) as sound, serving(folder) as restarted, launched(*flags) as leaving:
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            urls = [sound.url, f"http://127.0.0.1:{silent.getsockname()[1]}"]
+            assert outcome(TrainerClient(urls, timeout=1)) == outcome(TrainerClient(sound.url))
+        fleet = TrainerClient([sound.url, restarted.url, leaving.url])
+        fleet.push_weights(random_model(seed=4))
+        restarted.post(
+            "/update_weights_from_disk", model_path=str(folder), weight_version="default"
+        )
+        leaving.post("/pause")
+        with ThreadPoolExecutor(1) as pool:
+            found = pool.submit(outcome, fleet)
+            wait_until(lambda: leaving.get("/load")["server_load"])
+            leaving.process.terminate()
+            assert found.result() == outcome(TrainerClient(sound.url))

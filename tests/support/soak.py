@@ -195,7 +195,7 @@ MIX |= dict.fromkeys((Visitor.beams, Visitor.mistake, Visitor.disconnect, Visito
 
 
 def keep_updating(client, models, folders, finished):
-    """In each of the ways, also while paused. A version's name ends in the number of its weights."""
+    """From disk and over HTTP, also while paused. A version's name ends in its weights' number."""
     for count in itertools.count(1):
         if finished.wait(0.3):
             return count - 1

@@ -1,6 +1,6 @@
 """Checks the shapes in which callers and files give texts, ids and conversations."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +11,8 @@ from logprobe.text.template import Message
 
 def plain(value: Any) -> Any:
     """Arrays, tensors, columns and generators as lists."""
+    if isinstance(value, Set) or hasattr(value, "columns") or hasattr(value, "column_names"):
+        raise RequestError(None, f"pass a list or one column, and not a {type(value).__name__}")
     if hasattr(value, "tolist"):
         return value.tolist()
     listable = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
@@ -57,4 +59,8 @@ def _is_message(value: Any) -> bool:
 def answered(asked: Any, response: Any, field: str = "messages") -> list[Message]:
     if not isinstance(response, str):
         raise RequestError("response", f"must be text, and is {response!r:.60}")
-    return [*as_messages(asked, field), {"role": "assistant", "content": response}]
+    if (messages := as_messages(asked, field))[-1]["role"] != "assistant":
+        return [*messages, {"role": "assistant", "content": response}]
+    if messages[-1].get("content") != response:
+        raise RequestError("response", "the messages already end in another answer")
+    return messages

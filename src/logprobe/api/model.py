@@ -1,8 +1,10 @@
 """`logprobe.Model`: the engine in the caller's own process."""
 
+import gc
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from functools import partial
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 import numpy as np
@@ -65,19 +67,24 @@ class Model:
         hardware = Hardware(backend, device, threads, tensor_parallel_size, gpu_memory_utilization)
         settings = Settings(hardware, kv_cache_tokens=kv_cache_tokens)
         self._loaded: Planner | None = Planner(model, settings)
-        self._progress = progress
+        self._progress, self._process = progress, os.getpid()
         self._close = weakref.finalize(self, self._loaded.service.close)
 
     @property
     def _planner(self) -> Planner:
         if self._loaded is None:
             raise RequestError(None, "the model is closed")
+        if os.getpid() != self._process:
+            raise RequestError(
+                None, "a model's threads do not survive a fork: load one in each process"
+            )
         return self._loaded
 
     def close(self) -> None:
         """Frees its threads and memory."""
         self._close()
         self._loaded = None
+        gc.collect()  # The engine's parts refer to each other.
 
     def __enter__(self) -> Self:
         return self
@@ -138,17 +145,24 @@ class Model:
         if normalize not in (None, "tokens", "characters"):
             raise RequestError("normalize", "must be tokens, characters or None")
 
-        def decide(scores: list[Score]) -> Choice:
-            sizes = [len(s.tokens if normalize == "tokens" else s.text) or 1 for s in scores]
+        def decide(endings: list[Input], scores: list[Score]) -> Choice:
+            pairs = zip(endings, scores, strict=True)
+            texts = [given if isinstance(given, str) else score.text for given, score in pairs]
+            parts: Sequence[Sized] = [s.tokens for s in scores] if normalize == "tokens" else texts
+            sizes = [len(part) or 1 for part in parts]
             values = np.array([score.logprob for score in scores]) / (sizes if normalize else 1)
             index, weights = int(values.argmax()), np.exp(values - values.max())
-            return Choice(index, scores[index].text, values, weights / weights.sum(), scores)
+            return Choice(index, texts[index], values, weights / weights.sum(), scores)
 
         def plan(one: Any, options: Any) -> Work[Choice]:
             if not is_batch(options := plain(options)):
-                raise RequestError("choices", "must be a list of texts, or of lists of ids")
+                raise RequestError(
+                    "choices", "each context needs a list of texts, or of lists of ids"
+                )
             endings = [as_input(option, "choices") for option in options]
-            return self._planner.continuations(as_input(one, "context"), endings, 0).then(decide)
+            return self._planner.continuations(as_input(one, "context"), endings, 0).then(
+                partial(decide, endings)
+            )
 
         context, choices = plain(context), plain(choices)
         if is_batch(context) and is_batch(choices) and not any(isinstance(c, str) for c in choices):
@@ -198,39 +212,74 @@ class Model:
 
     @overload
     def chat(  # type: ignore[overload-overlap]
-        self, messages: Conversation, *, n: None = None, **sampling: Unpack[Sampling]
+        self,
+        messages: Conversation,
+        *,
+        n: None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Unpack[Sampling],
     ) -> Generation: ...
     @overload
     def chat(  # type: ignore[overload-overlap]
-        self, messages: Conversation, *, n: int, **sampling: Unpack[Sampling]
+        self,
+        messages: Conversation,
+        *,
+        n: int,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Unpack[Sampling],
     ) -> list[Generation]: ...
     @overload
     def chat(
-        self, messages: Iterable[Conversation], *, n: None = None, **sampling: Unpack[Sampling]
+        self,
+        messages: Iterable[Conversation],
+        *,
+        n: None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Unpack[Sampling],
     ) -> list[Generation]: ...
     @overload
     def chat(
-        self, messages: Iterable[Conversation], *, n: int, **sampling: Unpack[Sampling]
+        self,
+        messages: Iterable[Conversation],
+        *,
+        n: int,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Unpack[Sampling],
     ) -> list[list[Generation]]: ...
-    def chat(self, messages: Any, *, n: int | None = None, **sampling: Unpack[Sampling]) -> Any:
+    def chat(
+        self,
+        messages: Any,
+        *,
+        n: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Any:
         """Answers a conversation, or a text from the user, with the options of `generate`."""
-        return self._sample(lambda one: Chat(as_messages(one)), messages, n, sampling)
+        return self._sample(
+            lambda one: Chat(as_messages(one), variables=chat_template_kwargs or {}),
+            messages,
+            n,
+            sampling,
+        )
 
     @overload
     def reward(  # type: ignore[overload-overlap]
-        self, prompt: Conversation | One, response: str | None = None
+        self, prompt: Conversation | One, response: str | None = None, *, truncate: bool = False
     ) -> float | Floats: ...
     @overload
     def reward(
         self,
         prompt: Conversation | Iterable[Conversation | One],
         response: str | Iterable[str] | None = None,
+        *,
+        truncate: bool = False,
     ) -> Floats: ...
-    def reward(self, prompt: Any, response: Any = None) -> Any:
+    def reward(self, prompt: Any, response: Any = None, *, truncate: bool = False) -> Any:
         """A reward model's raw output for a conversation, a prompt and its response, or a text.
 
         It is a float for one input and an array for several. A head with several outputs adds an
-        axis, which NaN fills out where inputs have different numbers of steps.
+        axis, which NaN fills out where inputs have different numbers of steps. `truncate` cuts an
+        input to the model's context: a decoder's at its start, and an encoder's at its end.
         """
 
         def plan(one: Any, *answer: Any) -> Work[Floats]:
@@ -240,8 +289,8 @@ class Model:
             elif isinstance(one, list) and one and isinstance(one[0], Mapping):
                 messages = as_messages(one)
             else:
-                return self._planner.reward(as_input(one, "text"))
-            return self._planner.reward(Chat(messages, add_generation_prompt=False))
+                return self._planner.reward(as_input(one, "text"), truncate)
+            return self._planner.reward(Chat(messages, add_generation_prompt=False), truncate)
 
         found = self._each(plan, prompt, *([] if response is None else [response]))
         rows = found if isinstance(found, list) else [found]
@@ -258,7 +307,7 @@ class Model:
         options = self._planner.recipe(1 if n is None else n, sampling).options
 
         def plan(one: Any) -> Work[Any]:
-            work = self._planner.samples(read(one), options, sampling.get("top_logprobs", 0))
+            work = self._planner.samples(read(one), options, sampling.get("top_logprobs") or 0)
             return work.then(lambda samples: samples[0]) if n is None else work
 
         return self._each(plan, source)

@@ -1,8 +1,10 @@
 """Turns one item (a text, a pair, a conversation) into work for a service."""
 
+import logging
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from numbers import Integral, Real
 from typing import Any, TypedDict, TypeVar
 
 import numpy as np
@@ -22,6 +24,7 @@ from logprobe.service.settings import Limits, ModelSettings, Settings
 from logprobe.text.grammar import Grammar
 from logprobe.text.transcript import decode_prompt
 
+log = logging.getLogger(__name__)
 Input = str | list[int]
 Kind = TypeVar("Kind", bound=Score)
 DEFAULT_MAX_TOKENS = 256
@@ -51,10 +54,32 @@ class Sampling(TypedDict, total=False):
     top_logprobs: int
 
 
+def whole_number(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise RequestError(name, f"must be a whole number, and is {value!r:.60}")
+    return int(value)
+
+
+def _typed(name: str, value: Any) -> Any:
+    """The C++ module takes exact types, and one that it refuses would fail a whole step."""
+    if name in ("max_tokens", "top_k", "seed", "top_logprobs"):
+        return whole_number(name, value)
+    if name in ("temperature", "top_p", "min_p", "repetition_penalty"):
+        if not isinstance(value, Real):
+            raise RequestError(name, f"must be a number, and is {value!r:.60}")
+        return float(value)
+    if name == "stop":
+        value = list(value) if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(stop, str) for stop in value):
+            raise RequestError(name, "must be a text or a list of texts")
+    return value
+
+
 class Planner:
     def __init__(self, model: ModelSettings, settings: Settings) -> None:
         self.service = Service([model], replace(settings, limits=_OWN_LIMITS))
         self.model = self.service.models[0]
+        self._warned = False
 
     def require(self, task: str) -> ServedModel:
         if self.model.head.task != task:
@@ -62,6 +87,12 @@ class Planner:
             architecture = self.model.definition.architecture
             raise RequestError(None, f"{self.model.name} ({architecture}) is not a {wanted}")
         return self.model
+
+    def alternatives(self, top: Any) -> int:
+        """At least the best one is always asked for, to tell whether a token was greedy."""
+        if not 0 <= (top := whole_number("top_logprobs", top)) <= self.model.size:
+            raise RequestError("top_logprobs", f"must be from 0 to {self.model.size}, and is {top}")
+        return int(max(top, 1))
 
     def encode(self, value: Input, field: str, first: bool = True) -> list[int]:
         """The start of a sequence gets the tokenizer's special tokens, unless it has them."""
@@ -106,7 +137,9 @@ class Planner:
             # The last token is only ever a target, so it needs no place in the context.
             prompt = Prompt(field, ids[:-1], following=ids[-1]) if ids[1:] else Prompt(field, ids)
             check_length(model, prompt, 0)
-            options = Options(max_tokens=0, prompt_logprobs=top or 1, first_scored=first)
+            options = Options(
+                max_tokens=0, prompt_logprobs=self.alternatives(top), first_scored=first
+            )
             items.append((prompt, options))
         return Work(
             lambda: self.service.generate(model, items),
@@ -117,6 +150,12 @@ class Planner:
 
     def text(self, text: Input, top: int) -> Work[Score]:
         ids = self.encode(text, "text") if text else []
+        if len(ids) == 1 and not self._warned:
+            self._warned = True
+            log.warning(
+                "a text is one token, and a first token is not scored, so its logprob is 0: "
+                "give it as a continuation of an empty context"
+            )
         return self.raw_scores([(ids, 1)], top).then(
             lambda found: self._score(Score, ids, found[0], top)
         )
@@ -140,8 +179,8 @@ class Planner:
     ) -> Work[Perplexity]:
         """Each token but the first is scored once, in the first window that reaches it."""
         longest = min(self.model.context, self.model.capacity)
-        window = longest if window is None else window
-        stride = window // 2 if stride is None else stride
+        window = longest if window is None else whole_number("window", window)
+        stride = window // 2 if stride is None else whole_number("stride", stride)
         if not 2 <= window <= longest:
             raise RequestError("window", f"must be from 2 to {longest}, and is {window}")
         if not 1 <= stride <= window:
@@ -161,7 +200,7 @@ class Planner:
         return kind(text[:cut], text[cut:], offsets=own, **self._columns(ids[first:], scores, top))
 
     def _columns(self, ids: list[int], scores: Scores, top: int) -> dict[str, Any]:
-        labels, shown = self.model.vocabulary.labels, slice(None if top < 0 else top)
+        labels, shown = self.model.vocabulary.labels, slice(top)
         return {
             "token_ids": np.array(ids, np.int32),
             "tokens": [labels[token] for token in ids],
@@ -175,23 +214,18 @@ class Planner:
     def recipe(self, n: int, sampling: Sampling) -> Recipe:
         if unknown := sampling.keys() - Sampling.__annotations__.keys():
             known = ", ".join(Sampling.__annotations__)
-            raise TypeError(f"there is no option {min(unknown)}; the options are n, {known}")
-        own: dict[str, Any] = dict(sampling)
-        schema, regex, stop = (
-            own.pop("json_schema", None),
-            own.pop("regex", None),
-            own.pop("stop", ()),
-        )
+            raise RequestError(min(unknown), f"there is no such option; there are n, {known}")
+        own = {name: _typed(name, value) for name, value in sampling.items() if value is not None}
+        schema, regex = own.pop("json_schema", None), own.pop("regex", None)
         if schema is not None and regex is not None:
             raise RequestError("regex", "it cannot be combined with json_schema")
         grammar = None if regex is None else Grammar("regex", regex, "regex")
         options = Options(
-            n=n,
+            n=whole_number("n", n),
             model_defaults=True,
             default_max_tokens=DEFAULT_MAX_TOKENS,
-            stop=[stop] if isinstance(stop, str) else stop or (),
             grammar=grammar if schema is None else Grammar("json", schema, "json_schema"),
-            logprobs=own.pop("top_logprobs", 0) or 1,
+            logprobs=self.alternatives(own.pop("top_logprobs", 0)),
             **own,
         )
         return Recipe(self.require("generate"), self.service.settings, options)
@@ -230,12 +264,13 @@ class Planner:
             len(prompt.ids) + options.n * (wanted or DEFAULT_MAX_TOKENS),
         )
 
-    def reward(self, source: Input | Chat) -> Work[Floats]:
+    def reward(self, source: Input | Chat, truncate: bool) -> Work[Floats]:
         model = self.require("score")
+        limit = min(model.context, model.capacity) if truncate else None
         if isinstance(source, Chat):
-            prompt = pooling.conversation_prompt(model, self.service.settings, source)
+            prompt = pooling.conversation_prompt(model, self.service.settings, source, limit)
         else:
-            prompt = pooling.input_prompt(model, "text", source)
+            prompt = pooling.input_prompt(model, "text", source, limit)
         check_length(model, prompt, 0)
 
         def finish(updates: list[Update]) -> Floats:

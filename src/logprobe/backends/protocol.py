@@ -49,7 +49,7 @@ class Backend(Protocol):
 
     def describe(self) -> str: ...
 
-    def cache_budget(self, one_context: int) -> int:
+    def cache_budget(self, one_context: int, step_tokens: int) -> int:
         """The bytes for all caches, once the weights are loaded."""
 
     def block_bytes(self, program: Program, dtype: Dtype) -> int: ...

@@ -24,16 +24,37 @@ def read_json(text: TextIO, name: str, columns: Columns) -> Iterator[Row]:
         skipped += first.endswith(("\r", "\n"))
     else:
         return
-    following = itertools.chain([first], pieces)
-    if (is_array := bool(_ARRAY.match(first))) or first.strip() == "{":
+    head, is_array = [first], bool(_ARRAY.match(first))
+    spread = first.lstrip().startswith("{") and not first.rstrip().removesuffix(",").endswith("}")
+    if spread and len(first) < _PIECE:  # Or a broken first line, if the next begins a row.
+        head += itertools.islice(pieces, 1)
+        spread = not (head[1:] and head[1].startswith("{"))
+    following = itertools.chain(head, pieces)
+    if is_array or (spread and len(first) < _PIECE):
         values = _values(following, skipped + 1, is_array)
     else:
         values = _lines(following, skipped + 1)
-    for line, source in values:
-        if source is None:
-            yield Row(f"{name}:{line}", problem="the file ends before its array does")
-        elif not _NOT_DATA.match(source) or "\n" in source.strip():
-            yield from _rows(source, f"{name}:{line}", columns)
+    rows = (
+        _row(source, f"{name}:{line}", columns)
+        for line, source in values
+        if source is None or not _NOT_DATA.match(source) or "\n" in source.strip()
+    )
+    for row in itertools.islice(rows, 1):
+        inner = [] if is_array else _wrapped(row.fields, columns)
+        if inner and not (others := list(itertools.islice(rows, 1))):
+            for number, item in enumerate(inner, start=1):
+                yield _from_value(item, f"{row.place}, item {number}", columns)
+        else:
+            yield from [row, *others] if inner else [row]
+    yield from rows
+
+
+def _wrapped(fields: Fields, columns: Columns) -> list[Any]:
+    """An export often has its rows under one key: {"data": [...]}."""
+    lists = [v for v in fields.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    return (
+        lists[0] if len(lists) == 1 and columns.fit(lists[0][0]) and not columns.fit(fields) else []
+    )
 
 
 def _lines(pieces: Iterator[str], line: int) -> Iterator[tuple[int, str | None]]:
@@ -83,26 +104,20 @@ def _object(pairs: list[tuple[str, Any]]) -> Fields:
     return fields
 
 
-def _rows(source: str, place: str, columns: Columns) -> Iterator[Row]:
+def _row(source: str | None, place: str, columns: Columns) -> Row:
+    if source is None:
+        return Row(place, problem="the file ends before its array does")
     try:
         value = json.loads(source, object_pairs_hook=_object)
         if source.count("[") + source.count("{") > _DEEPEST and deeper_than(value, _DEEPEST):
             raise ValueError(f"it is nested more than {_DEEPEST} deep")
     except (ValueError, RecursionError) as error:
         reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
-        yield Row(place, problem=f"it is not valid JSON ({reason}): {source.strip()!r:.80}")
-        return
-    if isinstance(value, dict) and not columns.fit(value):
-        # An export often wraps its rows: {"data": [...]}.
-        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        if len(lists) == 1 and columns.fit(lists[0][0]):
-            for number, item in enumerate(lists[0], start=1):
-                yield _row(item, f"{place}, item {number}", columns)
-            return
-    yield _row(value, place, columns)
+        return Row(place, problem=f"it is not valid JSON ({reason}): {source.strip()!r:.80}")
+    return _from_value(value, place, columns)
 
 
-def _row(value: Any, place: str, columns: Columns) -> Row:
+def _from_value(value: Any, place: str, columns: Columns) -> Row:
     if isinstance(value, dict):
         return Row(place, value)
     if isinstance(value, str):

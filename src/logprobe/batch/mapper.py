@@ -38,6 +38,7 @@ class BatchMapper:
         chat: bool = False,
         n: int = 1,
         seed: int | None = None,
+        truncate: bool = False,
         **options: Any,
     ) -> None:
         if command not in ("score", "generate", "reward"):
@@ -50,7 +51,16 @@ class BatchMapper:
         sampling: Any = options
         self._seeded, seed = seed is not None, seed or 0
         task = Task(
-            command, columns or {}, per_token, top_logprobs, stride, chat, n, sampling, seed
+            command,
+            columns or {},
+            per_token,
+            top_logprobs,
+            stride,
+            chat,
+            n,
+            sampling,
+            seed,
+            truncate,
         )
         self._model = Model(model, **own)
         self._worker = Worker(self._model._planner, task)
@@ -62,7 +72,10 @@ class BatchMapper:
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """A row that fails has None in the new columns, and its cause in `error`."""
-        columns = {name: np.asarray(values) for name, values in batch.items()}
+        columns = {
+            name: values if isinstance(values, np.ndarray) else np.fromiter(values, object)
+            for name, values in batch.items()
+        }
         rows = [
             Row("", dict(zip(columns, map(plain, values), strict=True)))
             for values in zip(*columns.values(), strict=True)

@@ -56,26 +56,36 @@ def _groups(rows: Iterable[Fields]) -> Iterator[list[Fields]]:
         yield group
 
 
+def _column(group: list[Fields], name: str) -> list[Any]:
+    """A lone surrogate, which Parquet cannot hold, becomes its escape."""
+    values = (row.get(name) for row in group)
+    return [
+        v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in values
+    ]
+
+
 def write(
     target: Path, rows: Callable[[], Iterable[Fields]], names: list[str], known: dict[str, Any]
 ) -> None:
     """A column whose values have no one type holds each as JSON."""
     arrow = library()
     types = {name: known.get(name, arrow.null()) for name in names}
-    for group in _groups(rows()):
-        for name in [name for name in names if types[name] is not None]:
-            values = [row.get(name) for row in group]
-            try:
-                found = arrow.array(values, known.get(name)).type
-                both = [arrow.schema([(name, kind)]) for kind in (types[name], found)]
-                types[name] = arrow.unify_schemas(both, promote_options="permissive")[0].type
-            except (arrow.ArrowException, ValueError, OverflowError):
-                types[name] = None
-            if "struct<>" in str(types[name]):
-                types[name] = None
+    settled = dict(known)
+    # Twice, because one group's values may not fit the type that a later group widens it to.
+    for _ in range(2):
+        for group in _groups(rows()):
+            for name in [name for name in names if types[name] is not None]:
+                try:
+                    found = arrow.array(_column(group, name), settled.get(name)).type
+                    both = [arrow.schema([(name, kind)]) for kind in (types[name], found)]
+                    types[name] = arrow.unify_schemas(both, promote_options="permissive")[0].type
+                except (arrow.ArrowException, ValueError, OverflowError):
+                    types[name] = None
+        settled = {name: kind for name, kind in types.items() if kind is not None}
+    types |= {name: None for name, kind in types.items() if "struct<>" in str(kind)}
 
     def column(group: list[Fields], name: str) -> list[Any]:
-        values = [row.get(name) for row in group]
+        values = _column(group, name)
         if types[name] is not None:
             return values
         return [None if value is None else as_json(value) for value in values]

@@ -54,23 +54,24 @@ class Source:
     encoding: str | None = None
     label: str | None = None  # Its name in messages, if not its path.
 
-    def files(self) -> list[Path]:
+    def files(self, notes: bool = False) -> list[Path]:
         if self.path is None or not self.path.is_dir():
             return [self.path] if self.path else []
-        shards = sorted(
-            file
-            for file in self.path.rglob("*")
-            if file.is_file()
-            and not any(part.startswith((".", "_")) for part in file.relative_to(self.path).parts)
-            and (self.format or _suffix(file) in (*EXTENSIONS, ".txt"))
-        )
+        files = sorted(file for file in self.path.rglob("*") if file.is_file())
+        visible = [f for f in files if not any(p[0] == "." for p in f.relative_to(self.path).parts)]
+        known = (*EXTENSIONS, ".txt")
+        shards = [f for f in visible if _suffix(f) in known or (self.format and f.stat().st_size)]
+        if notes and (others := sorted(set(visible) - set(shards))):
+            log.warning(
+                "%d files of unknown kinds are left out, such as %s", len(others), others[0]
+            )
         if not shards:
             raise FileError(f"{self.path} has no file that ends in {', '.join(EXTENSIONS)} or .txt")
         return shards
 
     def rows(self, notes: bool = False) -> Iterator[Row]:
         """`notes` logs what had to be guessed, which one pass over the file should."""
-        files: Sequence[Path | None] = self.files()
+        files: Sequence[Path | None] = self.files(notes)
         for file in files or [None]:
             name = self.label or (str(file) if file else "standard input")
             try:
@@ -110,14 +111,17 @@ class Source:
             yield replace(row, problem=problem) if _has_undecoded(row.fields) else row
 
     def _guess(self, sample: str, file: Path | None) -> Format:
-        if _JSON_START.match(sample):
+        plain = file is not None and _suffix(file) == ".txt"
+        if _JSON_START.match(sample) and not (plain and sample.lstrip().startswith("[")):
             return "json"
-        header = find_header(sample.splitlines(), self.columns, ",")
-        if header is None:
+        if (header := find_header(sample.splitlines(), self.columns, ",")) is None:
             return "text"
-        # One word on a line is only a header where nothing says that the file is plain text.
-        alone = header.line == 1 and not (file and _suffix(file) == ".txt")
-        return "csv" if alone or (len(header.names) > 1 and header.fits_next_line) else "text"
+        wide = len(header.names) > 1
+        if plain:  # As Excel saves "Unicode text".
+            return "csv" if wide and header.line == 1 and header.delimiter == "\t" else "text"
+        # A line of prose can have the word "text" between two commas.
+        is_header = header.line == 1 and not header.spaced
+        return "csv" if is_header or (wide and header.fits_below) else "text"
 
 
 def _suffix(file: Path) -> str:

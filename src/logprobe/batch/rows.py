@@ -53,7 +53,14 @@ class Columns:
         """The values of the first layout that the row fills, by role."""
         filled = [name for name, value in row.fields.items() if value is not None]
         # A table cannot tell an empty text from none, so layouts with no empty cell come first.
-        written = [name for name in filled if not row.from_table or row.fields[name]]
+        # Only a context is often empty on purpose.
+        written = [
+            name
+            for name in filled
+            if not row.from_table
+            or row.fields[name]
+            or _loose(name) == _loose(self.name("context"))
+        ]
         for names in (written, filled):
             for layout in self.usable():
                 found = {role: _find(self.name(role), names) for role in layout}

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import secrets
 import shutil
 import sys
@@ -47,6 +48,11 @@ class InProcess:
 
     def close(self) -> None:
         self._planner.service.close()
+
+
+def _sample_number(row: Row) -> object:
+    names = [name for name in row.fields if re.fullmatch(r"sample(_\d+)?", name)]
+    return row.fields[names[-1]] if names else None
 
 
 @dataclass
@@ -125,16 +131,23 @@ class Job:
     def _settings(self, executor: Executor) -> dict[str, Any]:
         """All that decides a row's result."""
         task, model = asdict(self.task), self.model
-        text = {"tokenizer": model.tokenizer, "chat_template": model.chat_template}
+        text = {
+            "tokenizer": model.tokenizer,
+            "chat_template": model.chat_template,
+            "max_model_len": model.max_model_len,
+        }
         return {**task.pop("sampling"), **task, "model": executor.fingerprint, **text}
 
     def _reported(self, results: Iterable[Result], bar: Any) -> Iterator[Result]:
-        empty = not bar.n
+        empty, noted = not bar.n, set[str]()
         for row, outcome in results:
             empty = False
             if outcome.problem:
                 self.bad_rows += 1
                 bar.write(printable(f"{row.place}: {outcome.problem}"), file=sys.stderr)
+            for name in sorted(row.fields.keys() & (outcome.added or [{}])[0].keys() - noted):
+                noted.add(name)
+                log.warning("the input has its own %s, so the new one ends in a number", name)
             bar.update()
             yield row, outcome
         if empty:
@@ -150,7 +163,7 @@ class Job:
             for row, outcome in results:
                 prompt = self.task.shared_part(row)
                 if prompt is not None:  # A row that cannot be read does not divide its neighbours.
-                    number += prompt != before or row.fields.get("sample") in (0, "0")
+                    number += prompt != before or _sample_number(row) in (0, "0")
                     before = prompt
                 yield number, (row, outcome)
 

@@ -22,14 +22,18 @@ class Header:
     names: list[str]
     delimiter: str
     spaced: bool  # A space after each delimiter belongs to the delimiter.
-    fits_next_line: bool
+    fits_below: bool  # Whether the next rows have as many cells.
 
 
-def _cells(lines: list[str], delimiter: str, spaced: bool) -> list[str]:
+def _rows(lines: list[str], delimiter: str, spaced: bool) -> list[list[str]]:
     try:
-        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced), [])
+        return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced))
     except csv.Error:
         return []
+
+
+def _cells(text: str, delimiter: str, spaced: bool) -> list[str]:
+    return next(iter(_rows([text], delimiter, spaced)), [])
 
 
 def find_header(lines: Iterable[str], columns: Columns, preferred: str) -> Header | None:
@@ -38,11 +42,13 @@ def find_header(lines: Iterable[str], columns: Columns, preferred: str) -> Heade
     for number, line in enumerate(head, start=1):
         for delimiter in dict.fromkeys(preferred + ",;\t|"):
             spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
-            if columns.fit(names := _cells([line], delimiter, spaced)):
-                below = _cells(head[number:], delimiter, spaced)
-                found.append(Header(number, names, delimiter, spaced, len(below) == len(names)))
+            if columns.fit(names := _cells(line, delimiter, spaced)):
+                below = [len(row) for row in _rows(head[number:], delimiter, spaced) if row]
+                # The last row may be cut short.
+                fits = set(below[:-1] if below[2:] else below) == {len(names)}
+                found.append(Header(number, names, delimiter, spaced, fits))
     wide = [h for h in found if sum(bool(name.strip()) for name in h.names) > 1]
-    titled = wide and wide[0].line - found[0].line <= 3 and wide[0].fits_next_line
+    titled = wide and wide[0].line - found[0].line <= 3 and wide[0].fits_below
     return wide[0] if titled else next(iter(found), None)
 
 
@@ -65,7 +71,14 @@ def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, str, l
                 csv.reader(feed(), delimiter=delimiter, skipinitialspace=header.spaced, strict=True)
             )
             if header.spaced:  # Only one space is padding: any more are the text's own.
-                cells = _cells([padding.sub(r"\1\2", "".join(taken))], delimiter, False)
+                cells = _cells(padding.sub(r"\1\2", "".join(taken)), delimiter, False)
+            # Much TSV has no quoting, and two stray quotes would join the rows between them.
+            if (
+                delimiter == "\t"
+                and taken[1:]
+                and {s.count("\t") + 1 for s in taken} == {len(header.names)} - {1}
+            ):
+                raise csv.Error
         except StopIteration:
             return
         except csv.Error:

@@ -45,21 +45,27 @@ class Task:
     n: int = 1
     sampling: Sampling = field(default_factory=lambda: Sampling())
     seed: int | None = None
+    truncate: bool = False
 
     @property
     def columns(self) -> Columns:
         return Columns(_LAYOUTS[self.command], self.renamed)
 
+    def __post_init__(self) -> None:
+        if not self.columns.usable():
+            roles = " and a ".join(self.renamed)
+            raise RequestError(None, f"{self.command} reads no row for a {roles}")
+
     def shared_part(self, row: Row) -> str | None:
         """Equal for rows that have one context, or that answer one prompt."""
-        try:
-            values = self.columns.pick(row)
-            if "messages" not in values:
-                return as_json(values.get("context", values.get("prompt", values.get("text"))))
-            messages = as_messages(_structure(values, "messages"))
-        except RequestError:
-            return None
-        return as_json(messages[:-1] if messages[-1]["role"] == "assistant" else messages)
+        for role, *_ in self.columns.usable():
+            with suppress(RequestError):
+                values = Columns([(role,)], {role: self.columns.name(role)}).pick(row)
+                if role != "messages":
+                    return as_json(values[role])
+                messages = as_messages(_structure(values, role))
+                return as_json(messages[:-1] if messages[-1]["role"] == "assistant" else messages)
+        return None
 
 
 def row_seed(seed: int, number: int) -> int:
@@ -109,6 +115,18 @@ class Worker:
         if row.problem:
             raise RequestError(None, row.problem)
         values = self._task.columns.pick(row)
+        if row.from_table and "prompt" in values:  # A conversation that was written into a cell.
+            with suppress(RequestError):
+                if _holds_messages(parsed := _structure(values, "prompt")):
+                    values["prompt"] = as_messages(parsed)
+        if (
+            "response" in values
+            and "response_2" in row.fields
+            and "response" not in self._task.renamed
+        ):
+            raise RequestError(
+                None, "it has response and response_2: choose with --response-column"
+            )
         if self._task.command == "score":
             return self._score(values)
         if self._task.command == "generate":
@@ -169,16 +187,16 @@ class Worker:
             messages = answered(values["prompt"], values["response"], "prompt")
         else:
             messages = as_messages(_structure(values, "messages"))
-            if "response" in values and messages[-1]["role"] != "assistant":
+            if "response" in values:
                 messages = answered(messages, values["response"])
-            elif "response" in values and messages[-1].get("content") != values["response"]:
-                raise RequestError("response", "the messages already end in another answer")
 
         def outcome(found: Floats) -> Outcome:
             alone = self._planner.model.has_one_output
             return Outcome([{"reward": float(found[0]) if alone else found.tolist()}])
 
-        return self._planner.reward(Chat(messages, add_generation_prompt=False)).then(outcome)
+        return self._planner.reward(
+            Chat(messages, add_generation_prompt=False), self._task.truncate
+        ).then(outcome)
 
     def _numbers(self, score: Score) -> Fields:
         fields: Fields = {

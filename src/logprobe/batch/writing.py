@@ -19,11 +19,14 @@ _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 
 
 def additions(row: Row, outcome: Outcome) -> list[Fields]:
-    """Where a row already has one of the new names, all of them end in the first free number."""
+    """A new name that the row already has ends in the first free number."""
+
+    def free(name: str) -> str:
+        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        return next(each for each in names if each not in row.fields)
+
     added = outcome.added or [{"error": outcome.problem}]
-    suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
-    suffix = next(s for s in suffixes if not any(name + s in row.fields for name in added[0]))
-    return [{name + suffix: value for name, value in fields.items()} for fields in added]
+    return [{free(name): value for name, value in fields.items()} for fields in added]
 
 
 def joined(results: Results) -> Iterator[Fields]:
@@ -33,8 +36,8 @@ def joined(results: Results) -> Iterator[Fields]:
 def output_format(path: Path) -> Format:
     if (found := EXTENSIONS.get(path.suffix.lower())) is None:
         raise FileError(f"the output's name must end in {', '.join(EXTENSIONS)}, and is {path}")
-    if path.is_dir():
-        raise FileError(f"{path} is a folder")
+    if path.is_dir() or not path.parent.is_dir():
+        raise FileError(f"{path} is a folder, or lies in one that does not exist")
     if found == "parquet":
         parquet.library()
     return found

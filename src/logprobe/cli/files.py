@@ -85,6 +85,9 @@ def generate(
     top_p: Annotated[float | None, Option(help="[default: the model's, else 1]")] = None,
     top_k: Annotated[int | None, Option(help="[default: the model's, else all]")] = None,
     min_p: Annotated[float | None, Option(help="[default: the model's, else 0]")] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(help="[default: the model's, else 1]")
+    ] = None,
     stop: Annotated[list[str] | None, Option(help="End at this text. Can be repeated.")] = None,
     seed: Annotated[int | None, Option(help="The job's seed. [default: a new one]")] = None,
     per_token: PerToken = False,
@@ -103,7 +106,12 @@ def generate(
 ) -> None:
     """Continue each row's prompt, or answer its messages. Each sample is a row of output."""
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "stop": stop or []}
-    sampling |= {"top_p": top_p, "top_k": top_k, "min_p": min_p}
+    sampling |= {
+        "top_p": top_p,
+        "top_k": top_k,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+    }
     shown = {"per_token": per_token, "top_logprobs": top_logprobs}
     _run(context, "generate", n=n, chat=chat, seed=seed, sampling=sampling, **shown)
 
@@ -115,6 +123,9 @@ def reward(
     output: Output = None,
     best: Annotated[
         bool, Option("--best", help="Of the adjacent rows that answer one prompt, keep the best.")
+    ] = False,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut a row to the model's context.")
     ] = False,
     prompt_column: Column = None,
     response_column: Column = None,
@@ -130,7 +141,7 @@ def reward(
     ray: Ray = None,
 ) -> None:
     """Add a reward model's output for each row's messages, or its prompt and response."""
-    _run(context, "reward")
+    _run(context, "reward", truncate=truncate)
 
 
 def _run(context: typer.Context, command: Any, **own: Any) -> None:
@@ -146,9 +157,8 @@ def _run(context: typer.Context, command: Any, **own: Any) -> None:
         for name, value in sorted(flags.items())
         if name.endswith("_column") and value is not None
     }
-    task = Task(command, renamed, **own)
-    if not task.columns.usable():
-        raise typer.BadParameter(f"no row is read for both its {' and its '.join(renamed)}")
+    with values.reporting(RequestError, about="logprobe.batch"):
+        task = Task(command, renamed, **own)
     path = None if str(flags["file"] or "-") == "-" else Path(flags["file"])
     if path is None and os.isatty(0):
         typer.echo("Type one text a line. Ctrl-D ends the input.", err=True)

@@ -26,6 +26,7 @@ _LIST_FLAGS = (
     "--allowed-hosts",
     "--kv-peers",
 )
+_KEY_VARIABLES = ("LOGPROBE_API_KEY", "VLLM_API_KEY", "LOGPROBE_ADMIN_KEY")
 _TOOL_FORMATS: dict[str, Any] = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes"} | {
     "llama3_json": "json",
     "llama3": "json",
@@ -232,6 +233,9 @@ def serve(
     max_queued_requests: Annotated[
         int, _limit("the requests under way")
     ] = Limits.max_queued_requests,
+    max_queued_sequences: Annotated[
+        int, _limit("all their sequences")
+    ] = Limits.max_queued_sequences,
     max_queued_bytes: Annotated[int, _limit("all their bodies")] = Limits.max_queued_bytes,
     max_waiting_time: Annotated[
         float, _seconds("that a request may wait to begin")
@@ -288,8 +292,9 @@ def serve(
             max_logprobs=None if max_logprobs < 0 else max_logprobs,
         ),
     )
-    if "" in (admin_key, *(api_key or ())):  # An unset variable in a script, most likely.
-        raise typer.BadParameter("a key must not be empty")
+    keys = [admin_key, *(api_key or ()), *(os.environ.get(name) for name in _KEY_VARIABLES)]
+    if "" in keys:  # An unset variable in a script, most likely.
+        raise typer.BadParameter("a key must not be empty, in a flag or in the environment")
 
     peers = [values.server_url(peer, "--kv-peers") for peer in values.listed(kv_peers)]
 

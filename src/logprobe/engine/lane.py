@@ -1,8 +1,10 @@
 """One model's place in the engine."""
 
 import heapq
+from bisect import insort
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from logprobe.backends.program import Program
 from logprobe.backends.protocol import Runner
@@ -22,11 +24,13 @@ class Lane:
     version: str = "default"  # Only a name: the cache never relies on it.
     seconds: float = 0.0
     running: list[Sequence] = field(default_factory=list)
-    waiting: list[tuple[tuple[float, ...], Sequence]] = field(default_factory=list)
+    waiting: set[Sequence] = field(default_factory=set)
     # While there is a reason to hold it, new sequences stay in `held`. Frozen, none moves at all.
     holds: set[str] = field(default_factory=set)
-    held: list[Sequence] = field(default_factory=list)
+    held: set[Sequence] = field(default_factory=set)
     frozen: bool = False
+    # Those that wait, and some that have ended: taking each out at once would be quadratic.
+    _queue: list[tuple[tuple[float, ...], Sequence]] = field(default_factory=list)
 
     @property
     def can_move(self) -> bool:
@@ -36,16 +40,30 @@ class Lane:
         """Sequences share blocks under one root. An encoder's are never shared."""
         return (self, self.epoch, adapter and adapter.serial, salt) if self.program.causal else None
 
-    def enqueue(self, sequence: Sequence) -> None:
-        if self.holds and not sequence.request.continues:
-            self.held.append(sequence)
+    def enqueue(self, sequence: Sequence, under_way: bool = False) -> None:
+        if self.holds and not (under_way or sequence.request.continues):
+            self.held.add(sequence)
         else:
-            heapq.heappush(self.waiting, (sequence.order, sequence))
+            self.waiting.add(sequence)
+            heapq.heappush(self._queue, (sequence.order, sequence))
+
+    def first_waiting(self) -> Sequence:
+        while self._queue[0][1] not in self.waiting:
+            heapq.heappop(self._queue)
+        return self._queue[0][1]
+
+    def admit_first(self) -> None:
+        self.waiting.remove(sequence := self.first_waiting())
+        heapq.heappop(self._queue)
+        insort(self.running, sequence, key=attrgetter("order"))
 
     def sequences(self) -> list[Sequence]:
-        return [*self.running, *(sequence for _, sequence in self.waiting), *self.held]
+        return [*self.running, *self.waiting, *self.held]
 
-    def drop_ended(self) -> None:
-        self.held = [sequence for sequence in self.held if not sequence.finish_reason]
-        self.waiting = [entry for entry in self.waiting if not entry[1].finish_reason]
-        heapq.heapify(self.waiting)
+    def drop(self, ended: list[Sequence]) -> None:
+        self.running = [sequence for sequence in self.running if not sequence.finish_reason]
+        self.held.difference_update(ended)
+        self.waiting.difference_update(ended)
+        if len(self._queue) > 2 * len(self.waiting):
+            self._queue = [entry for entry in self._queue if entry[1] in self.waiting]
+            heapq.heapify(self._queue)

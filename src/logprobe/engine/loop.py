@@ -25,6 +25,7 @@ class Engine:
         self.busy_since: float | None = None  # When the present step or command began.
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._closing = threading.Lock()
+        self._arriving: dict[int, int] = {}  # The sizes of the batches among the commands.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
         # The interpreter cannot exit cleanly from under a native call.
@@ -33,7 +34,17 @@ class Engine:
     def submit(self, batch: Sequence[Request]) -> None:
         """Every request gets a last update, whatever happens."""
         sequences = [self.scheduler.prepare(request) for request in batch]
-        self._send(lambda: self.scheduler.add(sequences))
+
+        def add() -> None:
+            self.scheduler.add(sequences)
+            del self._arriving[id(sequences)]
+
+        self._arriving[id(sequences)] = len(sequences)
+        self._send(add)
+
+    @property
+    def sequences_under_way(self) -> int:
+        return len(self.scheduler.sequences) + sum(list(self._arriving.values()))
 
     def abort(self, requests: Sequence[Request]) -> None:
         """Ends those still running within a step. They deliver what they have."""
@@ -64,7 +75,11 @@ class Engine:
     def close(self) -> None:
         atexit.unregister(self.close)
         self._commands.put(None)
-        if not self.failure and threading.current_thread() is not self._thread:
+        if (
+            self._thread.is_alive()
+            and not self.failure
+            and threading.current_thread() is not self._thread
+        ):
             self._thread.join()
 
     def _send(self, command: Callable[[], object]) -> None:

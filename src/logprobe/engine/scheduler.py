@@ -5,11 +5,9 @@ in queue order. Decoding is a gap of 1, a cache hit is a head start, and a preem
 its gap again.
 """
 
-import heapq
 import itertools
 import math
 import time
-from bisect import insort
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -24,7 +22,6 @@ from logprobe.engine.request import Request
 from logprobe.engine.sequence import Sequence
 from logprobe.errors import BusyError, RequestError
 
-_ORDER = attrgetter("order")
 # A fully cached prompt has no gap, so reading the head has a budget of its own. A row of the head
 # costs a fraction of a token, and nearly nothing from a summary.
 _HEAD_ROWS_PER_TOKEN = 8
@@ -122,16 +119,14 @@ class Scheduler:
     def _admit(self, lane: Lane) -> None:
         """A new request does not wait for a place that a later part of a large one holds."""
         while lane.can_move and lane.waiting:
-            order, sequence = lane.waiting[0]
-            if len(lane.running) < self._max_sequences:
-                heapq.heappop(lane.waiting)
-            elif sequence in self._unbegun and order < lane.running[-1].order:
-                if (last := lane.running.pop()).table.blocks:
+            if len(lane.running) >= self._max_sequences:
+                first, last = lane.first_waiting(), lane.running[-1]
+                if first not in self._unbegun or last.order < first.order:
+                    break
+                if last.table.blocks:
                     self._preempt(last)
-                heapq.heapreplace(lane.waiting, (last.order, last))
-            else:
-                break
-            insort(lane.running, sequence, key=_ORDER)
+                lane.enqueue(lane.running.pop(), under_way=True)
+            lane.admit_first()
         if lane.can_move:
             self._clock = max(self._clock, lane.running[0].order[1])
 
@@ -141,6 +136,7 @@ class Scheduler:
         for first, (_, batch) in list(late):
             del self._unbegun[first]
             if self.lanes[first.request.model].holds:
+                self._unbegun[first] = now + self._patience, batch
                 continue
             problem = f"the request waited over {self._patience:g} s to begin (--max-waiting-time)"
             first.fail(BusyError(None, problem))
@@ -285,7 +281,7 @@ class Scheduler:
 
     def settle(self, sequences: list[Sequence]) -> None:
         """Delivers what is new, and removes those that have ended."""
-        ended: set[Lane] = set()
+        ended: dict[Lane, list[Sequence]] = {}
         for sequence in sequences:
             if sequence.finish_reason:  # First, so that whoever has the reply finds it counted.
                 self.observer.ended(sequence)
@@ -296,17 +292,15 @@ class Scheduler:
                 del self.sequences[sequence.request]
                 self._unbegun.pop(sequence, None)
                 self.counts.cached_tokens += sequence.cached_tokens
-                ended.add(lane)
-        for lane in ended:
-            lane.running = [sequence for sequence in lane.running if not sequence.finish_reason]
+                ended.setdefault(lane, []).append(sequence)
+        for lane, own in ended.items():
+            lane.drop(own)
 
     def abort(self, requests: Iterable[Request]) -> None:
         sequences = [self.sequences[request] for request in requests if request in self.sequences]
         for sequence in sequences:
             sequence.finish_reason = sequence.finish_reason or "abort"
         self.settle(sequences)
-        for lane in self.lanes if sequences else ():
-            lane.drop_ended()
 
     def flush(self) -> None:
         """Requests that start from now on find nothing in the cache."""
@@ -342,7 +336,7 @@ class Scheduler:
         lane = self.lanes[model]
         lane.holds.discard(reason)
         lane.frozen &= bool(lane.holds)
-        held, lane.held = lane.held, []
+        held, lane.held = lane.held, set()
         for sequence in held:
             lane.enqueue(sequence)
         for first in [first for first in self._unbegun if first.table.store is lane.store]:

@@ -4,13 +4,15 @@ import http.client
 import itertools
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _UNREACHABLE = (OSError, http.client.HTTPException)
+_PATIENCE_SECONDS = 600
 
 
 class FleetError(RuntimeError):
@@ -29,23 +31,33 @@ class _UnwellError(RuntimeError):
 
 
 class Fleet:
-    def __init__(self, urls: Sequence[str], key: str | None) -> None:
+    def __init__(self, urls: Sequence[str], key: str | None, timeout: float | None = None) -> None:
         if not urls:
             raise ValueError("there is no server to talk to")
         self.urls = [url.rstrip("/") for url in urls]
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._behind: set[str] = set()  # They missed the last update, and get no work.
+        # With one server there is nowhere else to go, so waiting is all that can be done.
+        self._timeout = timeout or (_PATIENCE_SECONDS if urls[1:] else None)
+        self._updated = False
         self._turns = itertools.count()
 
     def send(self, url: str, path: str, content: Any = None, **headers: str) -> bytes:
         request = urllib.request.Request(url + path, content, self._headers | headers)
         try:
-            with urllib.request.urlopen(request) as reply:
+            with urllib.request.urlopen(request, timeout=self._timeout) as reply:
                 return bytes(reply.read())
         except urllib.error.HTTPError as error:
             kind = _UnwellError if error.code == 429 or error.code >= 500 else RuntimeError
             reason = error.read().decode(errors="replace")
             raise kind(f"{path} answered {error.code}: {reason}") from None
+
+    def check(self, url: str, versions: Iterable[str], aborted: bool = False) -> None:
+        """Fails a reply that another server would give better."""
+        if self._updated and "default" in versions:
+            raise _UnwellError("it has restarted, and lost the weights that it was sent")
+        if aborted and self.urls[1:]:  # By the trainer, or because the server is shutting down.
+            self.send(url, "/health")
 
     def spread(
         self, items: Sequence[Item], ask: Callable[[str, Sequence[Item]], list[Result]]
@@ -59,7 +71,7 @@ class Fleet:
             failed = {}
             for url in urls[turn % len(urls) :] + urls[: turn % len(urls)]:
                 try:
-                    return ask(url, share)
+                    return self._attempt(url, partial(ask, url, share))
                 except (*_UNREACHABLE, _UnwellError) as error:
                     failed[url] = str(error)
             raise FleetError(failed)
@@ -69,6 +81,13 @@ class Fleet:
         with ThreadPoolExecutor(len(urls)) as pool:
             found = pool.map(somewhere, itertools.count(next(self._turns)), shares)
             return [result for results in found for result in results]
+
+    def _attempt(self, url: str, ask: Callable[[], Result]) -> Result:
+        try:
+            return ask()
+        except RuntimeError:
+            self.check(url, (), aborted=True)
+            raise
 
     def each(self, ask: Callable[[str], Result]) -> tuple[dict[str, Result], dict[str, str]]:
         """The results of the servers that answered, and the reasons of those that did not."""
@@ -86,7 +105,7 @@ class Fleet:
             return push(self.urls[0])
         versions, failed = self.each(push)
         if versions:  # If none took the new weights, all are as they were.
-            self._behind = set(failed)
+            self._behind, self._updated = set(failed), "default" not in versions.values()
         version = next(iter(versions.values()), None)
         if failed or version is None:
             raise FleetError(failed, version)

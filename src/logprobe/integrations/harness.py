@@ -1,5 +1,6 @@
 """An in-process model for lm-evaluation-harness, which follows its `hf` model's rules."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,10 +44,17 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         options = {key: value for key, value in options.items() if key not in _IGNORED}
         if options.get("device") == "cuda:0":  # Its default, also on a machine with no GPU.
             del options["device"]
+        if isinstance(pretrained, Model) and options:
+            raise RequestError(min(options), "it cannot change a Model that is already loaded")
+        if unknown := options.keys() - inspect.signature(Model).parameters.keys():
+            raise RequestError(min(unknown), "the model logprobe has no such argument")
         self._model = pretrained if isinstance(pretrained, Model) else Model(pretrained, **options)
         self._planner = self._model._planner
         self._served = self._planner.require("generate")
-        self.max_length = max_length or min(self._served.context, self._served.capacity)
+        longest = min(self._served.context, self._served.capacity)
+        self.max_length = max_length or longest
+        if self.max_length > longest:
+            raise RequestError("max_length", f"the model holds {longest} tokens")
         self._max_gen_toks, self._add_bos, self._prefix = (
             max_gen_toks,
             add_bos_token,
@@ -69,7 +77,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str) and chat_template != "default":
-            raise ValueError("name another template with --model_args chat_template=FILE")
+            raise RequestError(None, "name another template with --model_args chat_template=FILE")
         return self._served.templates.get("default") if chat_template else None
 
     def apply_chat_template(
@@ -99,7 +107,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _likelihoods(self, pairs: Sequence[Pair], progress: bool) -> list[tuple[float, bool]]:
         def plan(context: list[int], ending: list[int]) -> Work[tuple[float, bool]]:
             if not 0 < len(ending) <= self.max_length:
-                raise ValueError(f"a continuation has {len(ending)} of {self.max_length} tokens")
+                raise RequestError(
+                    None, f"a continuation has {len(ending)} of {self.max_length} tokens"
+                )
             ids = (context + ending)[-self.max_length - 1 :]
 
             def total(found: list[Scores]) -> tuple[float, bool]:
@@ -154,11 +164,13 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         sampling: Any = dict(normalize_gen_kwargs(arguments, self._max_gen_toks))
         until, most = [stop for stop in sampling.pop("until") if stop], sampling.pop("max_gen_toks")
         if most >= self.max_length:
-            raise ValueError(f"max_gen_toks is {most}, and the context holds {self.max_length}")
+            raise RequestError(
+                None, f"max_gen_toks is {most}, and the context holds {self.max_length}"
+            )
         if not sampling.pop("do_sample"):
             sampling["temperature"] = 0
-        if sampling.get("num_beams") == 1:
-            del sampling["num_beams"]
+        if sampling.pop("num_beams", 1) != 1:
+            raise RequestError("num_beams", "beam search is only on the server")
         # A stop string inside the reasoning must not end the answer before it begins.
         own = {"max_tokens": most, "stop": () if self._think_end else until, "seed": self._seed}
         options = self._planner.recipe(1, own | sampling).options

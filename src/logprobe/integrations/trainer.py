@@ -51,9 +51,10 @@ class TrainerClient:
         model: str | None = None,
         admin_key: str | None = None,
         api_key: str | None = None,
+        timeout: float | None = None,
     ) -> None:
         # The admin's key opens every route.
-        self._fleet = Fleet([url] if isinstance(url, str) else url, admin_key or api_key)
+        self._fleet = Fleet([url] if isinstance(url, str) else url, admin_key or api_key, timeout)
         self._model = model
 
     @classmethod
@@ -64,12 +65,13 @@ class TrainerClient:
         model: str | None = None,
         admin_key: str | None = None,
         api_key: str | None = None,
+        timeout: float | None = None,
     ) -> Self:
         """A client of the workers that an sglang-router has now."""
         router = Fleet([url], api_key)
         workers = json.loads(router.send(router.urls[0], "/workers"))["workers"]
         urls = sorted(worker["url"] for worker in workers)
-        return cls(urls, model=model, admin_key=admin_key, api_key=api_key)
+        return cls(urls, model=model, admin_key=admin_key, api_key=api_key, timeout=timeout)
 
     def _post(self, url: str, path: str, **body: Any) -> bytes:
         content = json.dumps({"model": self._model} | body).encode()
@@ -119,6 +121,8 @@ class TrainerClient:
                 logprobs_mode="tempered_logprobs",
             )
             samples = [_sample(reply) for reply in json.loads(replies)]
+            aborted = any(sample.finish_reason == "abort" for sample in samples)
+            self._fleet.check(url, [sample.weight_versions[-1][0] for sample in samples], aborted)
             return [samples[first : first + n] for first in range(0, len(samples), n)]
 
         return self._fleet.spread(seeded, ask)
@@ -127,10 +131,13 @@ class TrainerClient:
         self, sequences: Sequence[Sequence[int]], *, temperature: float = 1.0, top_k: int = 0
     ) -> list[Scored]:
         options = {"top_k": top_k, "temperature": temperature, "logprobs_mode": "tempered_logprobs"}
-        return self._fleet.spread(
-            [list(map(int, sequence)) for sequence in sequences],
-            lambda url, ids: _scored(self._post(url, "/v1/logprobs", input_ids=ids, **options)),
-        )
+
+        def ask(url: str, share: Sequence[list[int]]) -> list[Scored]:
+            found = _scored(self._post(url, "/v1/logprobs", input_ids=share, **options))
+            self._fleet.check(url, [each.weight_version for each in found])
+            return found
+
+        return self._fleet.spread([list(map(int, sequence)) for sequence in sequences], ask)
 
     def reward(
         self, conversations: Sequence[Sequence[dict[str, Any]]], *, model: str | None = None

@@ -16,6 +16,7 @@ from logprobe.errors import RequestError
 from logprobe.server import bulk, control, fastdeploy, lmdeploy, openai, sglang
 from logprobe.server.access import Guard
 from logprobe.server.context import Shared
+from logprobe.server.lingering import Lingering
 from logprobe.server.openai.errors import OPENAI
 from logprobe.server.pages import PAGES
 from logprobe.server.replies import json_response
@@ -53,7 +54,7 @@ def create_app(shared: Shared, traces: Any = None) -> ASGIApp:
     )
     if origins := shared.settings.allowed_origins:
         app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["Retry-After"])
-    return app
+    return Lingering(app)
 
 
 def _refuse(path: str, error: RequestError) -> Response:

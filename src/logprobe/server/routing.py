@@ -54,7 +54,7 @@ class Route:
             else:
                 call.admission.check()
             if self.upload:
-                return json_response(await _upload(self.handler, call, request))
+                return json_response(await self.handler(call, request.stream()))
             content = await _read(request, call.service.settings.limits.max_body_bytes)
             # However busy the server is, it can be paused or told to abort.
             leave = None if self.admin else call.admission.enter(len(content))
@@ -100,16 +100,6 @@ async def _read(request: Request, limit: int) -> bytes:
             raise refusal
         chunks.append(chunk)
     return b"".join(chunks)
-
-
-async def _upload(handler: Callable[..., Any], call: Call, request: Request) -> Any:
-    chunks = request.stream()
-    try:
-        return await handler(call, chunks)
-    except RequestError:
-        async for _ in chunks:  # A sender only reads the refusal once it has sent everything.
-            pass
-        raise
 
 
 def _decode(content: bytes, deepest: int) -> Json:

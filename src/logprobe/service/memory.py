@@ -20,7 +20,9 @@ def caches_for(
     if tokens:
         budgets = [room(model, tokens) for model in models]
     else:
-        total = backend.cache_budget(max(room(model, model.context) for model in models))
+        total = backend.cache_budget(
+            max(room(model, model.context) for model in models), step_tokens
+        )
         budgets = [total] * len(models)
         if not backend.shares_cache:
             # An encoder keeps nothing between steps, so the decoders get the rest.

@@ -12,7 +12,7 @@ from logprobe.backends.protocol import Backend
 from logprobe.engine.loop import Engine
 from logprobe.engine.request import Request
 from logprobe.engine.scheduler import Scheduler
-from logprobe.errors import EngineError, ModelError, NotFoundError, RequestError
+from logprobe.errors import BusyError, EngineError, ModelError, NotFoundError, RequestError
 from logprobe.service import pooling
 from logprobe.service.job import Job
 from logprobe.service.memory import caches_for
@@ -167,7 +167,9 @@ class Service:
             if (key := (id(view), id(options))) not in recipes:
                 recipes[key] = Recipe(view, self.settings, options)
             checked.append((prompt, recipes[key], recipes[key].max_tokens(prompt)))
-        at_most("n", sum(r.width for _, r, _ in checked), self.settings.limits.max_n, "max-n")
+        sequences = sum(recipe.width for _, recipe, _ in checked)
+        at_most("n", sequences, self.settings.limits.max_n, "max-n")
+        self._check_room(sequences)
         self._check_reply(sum(recipe.reply_values(p, tokens) for p, recipe, tokens in checked))
 
         job = Job(self.engine, sum(options.n for _, options in items), self._forget)
@@ -196,6 +198,7 @@ class Service:
     ) -> Job:
         """Each update's `states` has the head's output at the positions that it reads."""
         self._check_batch(prompts)
+        self._check_room(len(prompts))
         job = Job(self.engine, len(prompts), self._forget)
         requests = []
         for index, prompt in enumerate(prompts):
@@ -220,6 +223,15 @@ class Service:
         at_most(prompts[0].field, len(prompts), self.settings.limits.max_prompts, "max-prompts")
         for prompt in prompts if self.settings.log_prompts else ():
             log.info("prompt: %.2000r", prompt.source[0] if prompt.source else prompt.ids[:2000])
+
+    def _check_room(self, sequences: int) -> None:
+        """A small request is never turned away for the size of the others."""
+        limits, queued = self.settings.limits, self.engine.sequences_under_way
+        most = limits.max_queued_sequences
+        if queued and sequences > most // limits.max_queued_requests and queued + sequences > most:
+            raise BusyError(
+                None, f"{queued} of {most} sequences are under way (--max-queued-sequences)"
+            )
 
     def _check_reply(self, values: int) -> None:
         if values > (limit := self.settings.limits.max_reply_values):

@@ -43,6 +43,7 @@ class Limits:
     max_grammar_fuel: int = 1_000_000
     max_template_seconds: float = 10
     max_queued_requests: int = 16384
+    max_queued_sequences: int = 1 << 18
     max_queued_bytes: int = 1 << 30
     max_waiting_time: float = 3600
     max_step_time: float = 600

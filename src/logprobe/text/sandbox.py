@@ -15,7 +15,10 @@ from jinja2.visitor import NodeTransformer
 
 _SPARE_SIZE = 1 << 22
 _GROWTH = 16  # A template may repeat its input, and escape it.
-_WIDTH = re.compile(r"[%:][^%{}\d]{0,4}(\d{7,}|\*|\{)")
+# A width that is huge, or that comes from an argument: in %-formats, and in {}-formats.
+_WIDTH = re.compile(
+    r"%(\(\w*\))?[-#0 +]*\d{0,6}\.?(\*[a-z.]|\d{7})|\{\w*(!\w)?:[^{}\s\"]{0,9}(\d{7}|\{)"
+)
 # The functions whose result grows with a number that they are given.
 _PADDING = (
     "center",

@@ -37,7 +37,7 @@ class CpuBackend:
         """Measures the floating-point operations, and the bytes read from memory, in a second."""
         return self._machine.operations_per_second(dtype), self._machine.bytes_per_second()
 
-    def cache_budget(self, one_context: int) -> int:
+    def cache_budget(self, one_context: int, step_tokens: int) -> int:
         return host_cache_budget(one_context)
 
     def block_bytes(self, program: Program, dtype: Dtype) -> int:

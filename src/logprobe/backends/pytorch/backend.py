@@ -1,13 +1,15 @@
 """The back end on one device."""
 
+import gc
 import importlib.util
 import logging
 import os
+import subprocess
 from collections.abc import Callable, Mapping
 
 import torch
 
-from logprobe.backends.program import Dtype, Program
+from logprobe.backends.program import Dtype, Experts, Linear, Program
 from logprobe.backends.protocol import Weights
 from logprobe.backends.pytorch.batch import BLOCK_TOKENS
 from logprobe.backends.pytorch.cache import Cache
@@ -21,7 +23,8 @@ from logprobe.errors import ModelError
 
 log = logging.getLogger(__name__)
 _KERNELS_VERSION = 1  # Raised whenever a kernel's bits change.
-_WORKSPACE_BYTES = 3 << 30  # For a step's activations and the head's tile.
+_HEAD_BYTES = 1 << 30  # For a tile of logits, and for sorting it.
+_LIVE_COPIES = 3  # Of a step's widest float32 result.
 
 
 def find_devices(name: str | None, count: int) -> list[str]:
@@ -62,7 +65,19 @@ def _kernels(device: torch.device) -> Kernels:
         return PlainKernels()
     from logprobe.backends.pytorch.triton_kernels import TritonKernels
 
-    return TritonKernels(device)
+    try:
+        return TritonKernels(device)
+    except (RuntimeError, subprocess.CalledProcessError) as error:
+        raise ModelError(
+            f"Triton cannot start: {error}. It needs a C compiler and Python's headers; "
+            "--backend cpu needs neither"
+        ) from error
+
+
+def _widest_result(program: Program, ranks: int) -> int:
+    products = [program.matrices[op.matrix].rows for op in program.body if isinstance(op, Linear)]
+    copies = [op.chosen for op in program.body if isinstance(op, Experts)]
+    return max(*products, max([ranks, *copies]) * program.hidden_size)
 
 
 class TorchBackend:
@@ -83,26 +98,33 @@ class TorchBackend:
             f"{self._card}, {self.kernels.name}, {torch.__version__}, {_KERNELS_VERSION}"
         )
         self.sum_ranks: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.ranks, self._widest = 1, 0
 
     def describe(self) -> str:
         return f"PyTorch on {self._card}, {self.kernels.name}"
 
-    def cache_budget(self, one_context: int) -> int:
+    def cache_budget(self, one_context: int, step_tokens: int) -> int:
         if self.device.type != "cuda":
             return host_cache_budget(one_context)
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         allowed = total * self._utilization - torch.cuda.memory_reserved(self.device)
-        return int(min(allowed, free)) - min(_WORKSPACE_BYTES, total // 8)
+        workspace = _HEAD_BYTES + step_tokens * self._widest * 4 * _LIVE_COPIES
+        return int(min(allowed, free)) - workspace
 
     def block_bytes(self, program: Program, dtype: Dtype) -> int:
         return Cache.block_bytes(program, DTYPES[dtype])
 
+    @torch.inference_mode(False)  # The caller's mode would forbid other threads to write here.
     def allocate(
         self, program: Program, dtype: Dtype, int8: bool = False, staged: bool = False
     ) -> TorchWeights:
         # The cache has taken the device's memory, so an update waits on the host.
         device = torch.device("cpu") if staged else self.device
+        self._widest = max(self._widest, _widest_result(program, self.ranks))
+        if device.type == "cuda":  # A model that was closed may still hold its memory.
+            gc.collect()
+            torch.cuda.empty_cache()
         size = TorchWeights(program, DTYPES[dtype], int8, torch.device("meta")).bytes
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
         if size > free:
@@ -120,6 +142,7 @@ class TorchBackend:
         except torch.OutOfMemoryError:
             raise ModelError("the adapter does not fit: lower --gpu-memory-utilization") from None
 
+    @torch.inference_mode(False)
     def start(self, program: Program, weights: Weights, blocks: int) -> TorchRunner:
         assert isinstance(weights, TorchWeights)
         try:

@@ -1,10 +1,14 @@
 """Cache memory: every layer's keys and values, and the final hidden state, for each slot."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from logprobe.backends.program import Program
 from logprobe.backends.pytorch.batch import BLOCK_TOKENS
+from logprobe.backends.pytorch.weights import upload
 
 
 class Cache:
@@ -22,6 +26,9 @@ class Cache:
     def block_bytes(program: Program, dtype: torch.dtype) -> int:
         keys = program.layers * program.kv_heads * program.head_size
         return BLOCK_TOKENS * (2 * keys * dtype.itemsize + 4 * program.hidden_size)
+
+    def hidden_at(self, slots: Sequence[int]) -> Tensor:
+        return self.hidden[upload(np.array(slots), self.device)]
 
     def _parts(self, block: int) -> tuple[Tensor, Tensor]:
         slots = slice(block * BLOCK_TOKENS, (block + 1) * BLOCK_TOKENS)

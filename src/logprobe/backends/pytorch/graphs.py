@@ -1,6 +1,9 @@
 """CUDA graphs for small steps, whose time would otherwise go into launching kernels."""
 
+import gc
+import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -9,6 +12,7 @@ from logprobe.backends.step import Ints, Span
 
 _MOST_ROWS = 256
 _MOST_BLOCKS = 1 << 18
+_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a process.
 
 
 class Graphs:
@@ -19,7 +23,10 @@ class Graphs:
         size = Layout(_MOST_ROWS, _MOST_ROWS).tables_start + _MOST_BLOCKS
         self._indices = torch.zeros(size, dtype=torch.int32, device=device)
         self._captured: dict[Layout, Callable[[], object]] = {}
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._pool: Any = None
+        if device.type == "cuda":
+            library: Any = torch.cuda
+            self._pool, self._stream = library.graph_pool_handle(), library.Stream(device)
 
     @staticmethod
     def suit(spans: Sequence[Span]) -> bool:
@@ -40,7 +47,17 @@ class Graphs:
             return lambda: self._body(batch)
         self._body(batch)  # Compiles the kernels. A step can run twice: it writes the same again.
         graph = torch.cuda.CUDAGraph()
-        # Other threads may load an adapter meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            self._body(batch)
+        with _CAPTURING:
+            # Collecting another model's graph meanwhile would spoil this one.
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                # Other threads go on with their own work.
+                with torch.cuda.graph(
+                    graph, self._pool, self._stream, capture_error_mode="thread_local"
+                ):
+                    self._body(batch)
+            finally:
+                if collecting:
+                    gc.enable()
         return graph.replay

@@ -64,7 +64,12 @@ class Layers:
             registers[op.out] = self._linear(op, registers, None, torch.float32)
         return registers[self._program.output]
 
-    def multiply(
+    def logits(self, slots: Sequence[int]) -> Tensor:
+        assert self._program.vocabulary is not None
+        matrix, cap = self._weights.matrices[self._program.vocabulary], self._program.logit_cap
+        return self._multiply(self._cache.hidden_at(slots), matrix, Epilogue(cap=cap))
+
+    def _multiply(
         self,
         x: Tensor,
         matrix: Matrix,
@@ -137,7 +142,7 @@ class Layers:
                 down, up = adapter[op.matrix]
                 if addend is None:
                     addend = x.new_zeros((len(x), up.outputs), dtype=torch.float32)
-                addend[rows] = self.multiply(self.multiply(x[rows], down), up)
+                addend[rows] = self._multiply(self._multiply(x[rows], down), up)
         return addend
 
     def _linear(
@@ -146,7 +151,7 @@ class Layers:
         x, matrix = registers[op.source], self._weights.matrices[op.matrix]
         epilogue = Epilogue(addend, self._vector(op.bias), op.activation, accumulate=op.accumulate)
         if not op.accumulate:
-            return self.multiply(x, matrix, epilogue, dtype)
+            return self._multiply(x, matrix, epilogue, dtype)
         self._kernels.matmul(x.to(self._weights.dtype), matrix, registers[op.out], epilogue)
         return registers[op.out]
 
@@ -166,8 +171,8 @@ class Layers:
         )
         up, down = self._weights.stacks[op.up], self._weights.stacks[op.down]
         activate = Epilogue(activation=op.activation)
-        inner = self.multiply(x[order // op.chosen], up, activate, self._weights.dtype, bounds)
-        sorted_results = self.multiply(inner, down, bounds=bounds)
+        inner = self._multiply(x[order // op.chosen], up, activate, self._weights.dtype, bounds)
+        sorted_results = self._multiply(inner, down, bounds=bounds)
         results = torch.empty_like(sorted_results).index_copy_(0, order, sorted_results)
 
         weighted = results.view(len(x), op.chosen, -1) * shares[:, :, None]

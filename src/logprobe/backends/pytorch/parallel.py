@@ -55,14 +55,16 @@ class Ranks:
             ours.send((device, threads, utilization))
             self._connections.append(ours)
             self._processes.append(process)
-        with self._reaching(), tempfile.TemporaryDirectory() as folder:
+        self._folder = tempfile.TemporaryDirectory()  # NCCL watches its file while it runs.
+        meeting = f"{self._folder.name}/meeting"
+        with self._reaching():
             self.arithmetic = [
                 self.first.backend.arithmetic,
                 *(c.recv() for c in self._connections),
             ]
             for rank, connection in enumerate(self._connections, start=1):
-                connection.send((f"{folder}/meeting", rank, self.count))
-            self.first.join(f"{folder}/meeting", 0, self.count)
+                connection.send((meeting, rank, self.count))
+            self.first.join(meeting, 0, self.count)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -74,6 +76,7 @@ class Ranks:
     def failure(self) -> str | None:
         for rank, process in enumerate(self._processes, start=1):
             if process.poll() is not None:
+                self.first.leave()
                 return f"rank {rank} of {self.count} has died, with status {process.returncode}"
         return None
 
@@ -81,6 +84,8 @@ class Ranks:
         for process in self._processes:
             process.kill()
             process.wait()
+        self.first.leave()
+        self._folder.cleanup()
 
     def tell(self, rank: int, call: Call) -> None:
         if not rank:
@@ -108,11 +113,17 @@ class Ranks:
             return [own, *(connection.recv() for connection in self._connections)]
 
     def make(self, owner: object, method: str, arguments: Arguments) -> Handle:
-        """An object on each rank, which lasts as long as `owner`. The first rank can refuse."""
+        """An object on each rank, which lasts as long as `owner`. Any rank can refuse."""
         handle = Handle(next(self._numbers))
         weakref.finalize(owner, self._unused.append, handle)
-        for rank, own in enumerate(arguments):
-            self.tell(rank, Call(BACKEND, method, own, keep_as=handle))
+        first, *others = (Call(BACKEND, method, own, keep_as=handle) for own in arguments)
+        self.first.perform(first)
+        with self._lock, self._reaching():
+            for connection, call in zip(self._connections, others, strict=True):
+                connection.send(call)
+            refusals = [connection.recv() for connection in self._connections]
+        if refusal := next(filter(None, refusals), None):
+            raise refusal
         return handle
 
 
@@ -185,9 +196,11 @@ class ParallelBackend:
     def describe(self) -> str:
         return f"{self._first.describe()}, {self._ranks.count} ranks"
 
-    def cache_budget(self, one_context: int) -> int:
+    def cache_budget(self, one_context: int, step_tokens: int) -> int:
         budget: int = min(
-            self._ranks.ask_all(BACKEND, "cache_budget", one_context * self._ranks.count)
+            self._ranks.ask_all(
+                BACKEND, "cache_budget", one_context * self._ranks.count, step_tokens
+            )
         )
         return budget // self._ranks.count if self._on_host else budget
 
@@ -209,9 +222,7 @@ class ParallelBackend:
         assert isinstance(weights, _Weights)
         programs = [share.program for share in self._shares(program)]
         sizes = [self._first.block_bytes(own, weights.dtype) for own in programs]
-        runner = _Runner(self._ranks, [(own, weights.handle, blocks) for own in programs], sizes)
-        self._ranks.ask_all(BACKEND, "failure")  # Waits until every rank has its memory.
-        return runner
+        return _Runner(self._ranks, [(own, weights.handle, blocks) for own in programs], sizes)
 
     def failure(self) -> str | None:
         return self._ranks.failure()

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -17,6 +18,7 @@ from torch import Tensor, distributed
 
 from logprobe.backends.pytorch.backend import TorchBackend
 from logprobe.backends.step import Step
+from logprobe.errors import ModelError
 
 _PATIENCE = timedelta(minutes=30)  # The server's own limit on a step comes first.
 
@@ -45,13 +47,17 @@ class Rank:
     def __init__(self, device: str, threads: int | None, utilization: float) -> None:
         self.backend = TorchBackend(device, threads, utilization)
         self._objects: dict[Handle, Any] = {BACKEND: self.backend}
+        self._on_leaving: list[Callable[[], object]] = []
 
     def join(self, meeting: str, rank: int, ranks: int) -> None:
         """A group of its own, which leaves the process's default group to a trainer."""
         library: Any = distributed
         store, device = library.FileStore(meeting, ranks), self.backend.device
         if device.type == "cuda":
-            group = library.ProcessGroupNCCL(store, rank, ranks)
+            options = library.ProcessGroupNCCL.Options()
+            options._timeout = _PATIENCE
+            group = library.ProcessGroupNCCL(store, rank, ranks, options)
+            self._on_leaving.append(group.abort)
         else:
             options = library.ProcessGroupGloo._Options()
             options._devices = [library.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
@@ -66,8 +72,13 @@ class Rank:
                 parts[0] += part
             return parts[0]
 
-        self.backend.sum_ranks = sum_ranks
-        sum_ranks(torch.zeros(1, device=device)).item()  # Connects now, while the file is there.
+        self.backend.sum_ranks, self.backend.ranks = sum_ranks, ranks
+        sum_ranks(torch.zeros(1, device=device)).item()  # A fault in the links shows now.
+
+    def leave(self) -> None:
+        """Frees a step that waits for a dead rank, which gloo notices and NCCL does not."""
+        while self._on_leaving:
+            self._on_leaving.pop()()
 
     def perform(self, call: Call) -> Any:
         result = getattr(self._objects[call.target], call.method)(*map(self._own, call.arguments))
@@ -99,8 +110,15 @@ def main() -> None:
         connection.send(rank.backend.arithmetic)
         rank.join(*connection.recv())
         while True:
-            result = rank.perform(call := connection.recv())
-            if call.answer:
-                connection.send(result)
+            call = connection.recv()
+            try:
+                result = rank.perform(call)
+            except (ModelError, MemoryError) as refusal:
+                if not call.keep_as:
+                    raise
+                connection.send(refusal)
+            else:
+                if call.answer or call.keep_as:
+                    connection.send(result if call.answer else None)
     except (EOFError, ConnectionError):
         os._exit(0)

@@ -13,7 +13,7 @@ from logprobe.backends.pytorch.batch import pack
 from logprobe.backends.pytorch.cache import Cache
 from logprobe.backends.pytorch.graphs import Graphs
 from logprobe.backends.pytorch.head import Head
-from logprobe.backends.pytorch.kernels import Epilogue, Kernels
+from logprobe.backends.pytorch.kernels import Kernels
 from logprobe.backends.pytorch.layers import Layers
 from logprobe.backends.pytorch.weights import Adapter, TorchWeights, upload
 from logprobe.backends.step import Extract, Span, Step
@@ -29,14 +29,9 @@ class TorchRunner:
         kernels: Kernels,
         sum_ranks: Callable[[Tensor], Tensor] | None,
     ) -> None:
-        self._program, self._weights, self._cache, self._device = (
-            program,
-            weights,
-            cache,
-            cache.device,
-        )
+        self._program, self._cache, self._device = program, cache, cache.device
         self._layers = Layers(program, weights, cache, kernels, sum_ranks)
-        self._head = Head(kernels, self._logits, program.vocabulary_size)
+        self._head = Head(kernels, self._layers.logits, program.vocabulary_size)
         heads = next((op.heads for op in program.body if isinstance(op, Attend)), program.kv_heads)
         self._tile_tokens = kernels.tile_tokens(heads // program.kv_heads, weights.dtype)
         self.block_bytes = Cache.block_bytes(program, weights.dtype)
@@ -57,7 +52,7 @@ class TorchRunner:
                 self._head.read(step.reads)
                 drawn = self._head.draw(step.draws)
                 if on_gpu:  # A fault must show in the step that caused it.
-                    torch.cuda.synchronize()
+                    torch.cuda.current_stream().synchronize()
                 return drawn
         except RuntimeError as error:
             # After a fault of its own, CUDA refuses all further work in the process.
@@ -96,20 +91,10 @@ class TorchRunner:
         ]
         self._layers.run_body(batch)
 
-    def _hidden(self, slots: Sequence[int]) -> Tensor:
-        return self._cache.hidden[upload(np.array(slots), self._device)]
-
-    def _logits(self, slots: Sequence[int]) -> Tensor:
-        assert self._program.vocabulary is not None
-        matrix = self._weights.matrices[self._program.vocabulary]
-        return self._layers.multiply(
-            self._hidden(slots), matrix, Epilogue(cap=self._program.logit_cap)
-        )
-
     def _extract(self, extracts: Sequence[Extract]) -> None:
         for head in {extract.head for extract in extracts}:
             own = [extract for extract in extracts if extract.head == head]
-            hidden = self._hidden([slot for extract in own for slot in extract.slots])
+            hidden = self._cache.hidden_at([slot for extract in own for slot in extract.slots])
             rows, first = (self._layers.run_head(hidden) if head else hidden).cpu().numpy(), 0
             for extract in own:
                 extract.out[:] = rows[first : (first := first + len(extract.slots))]

@@ -4,6 +4,7 @@ import http.client
 import logging
 import secrets
 import socket
+import threading
 from contextlib import closing
 from dataclasses import asdict
 from urllib.parse import SplitResult, urlsplit
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 router = Router("Hand-off", OPENAI, admin=True)
 _ENGINE_ID = secrets.token_hex(8)
 _CONNECT_SECONDS, _READ_SECONDS = 2, 30
+# Pulls hold request threads, and a peer that hangs must not get to hold them all.
+_PULLING = threading.BoundedSemaphore(24)
 
 
 class BlocksBody(Body):
@@ -67,6 +70,9 @@ def offer(call: Call, model: ServedModel, prompt: Prompt, salt: str | None) -> J
 
 def pull(call: Call, params: Json, model: ServedModel, prompt: Prompt, salt: str | None) -> None:
     """Whatever goes wrong, the request goes on and computes its prompt."""
+    if not _PULLING.acquire(blocking=False):
+        log.warning("too many hand-offs are under way, so a prompt is computed here")
+        return
     try:
         peer = _named_peer(call, params.get("remote_host"), params.get("remote_port"))
         claim = call.handoff.claim(model, keys := prompt.keys(), salt)
@@ -75,6 +81,8 @@ def pull(call: Call, params: Json, model: ServedModel, prompt: Prompt, salt: str
         call.handoff.take_over(model, keys, salt, claim, *_fetch(call, peer, asking, most))
     except (OSError, ValueError, http.client.HTTPException) as error:
         log.warning("a hand-off failed, so its prompt is computed here: %.300r", error)
+    finally:
+        _PULLING.release()
 
 
 def _named_peer(call: Call, host: object, port: object) -> SplitResult:

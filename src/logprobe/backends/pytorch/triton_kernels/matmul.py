@@ -98,7 +98,8 @@ def _multiply(
         ups = weights + (before + OUTPUTS + column[None, :]) * INPUTS + step[:, None]
         sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
         up_sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
-        for start in range(0, INPUTS, DEPTH):
+        # After a loop of one turn, Triton would fold the next addition into the dot.
+        for start in range(0, INPUTS if INPUTS > DEPTH else 2 * DEPTH, DEPTH):
             inside = step < INPUTS - start
             part = tl.load(inputs + start, live_row[:, None] & inside[None, :], 0.0)
             present = inside[:, None] & live[None, :]
