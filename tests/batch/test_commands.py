@@ -47,6 +47,7 @@ def test_score_keeps_fields_and_order_and_a_bad_row_fails_alone(folder):
     assert "must be text" in number["error"]
     assert "--stride" in long["error"]
     assert "standard input:2: text: must be text" in result.stderr
+    assert "input:1, and perhaps later rows: a text has a space at its end" in result.stderr
     assert result.returncode == 1
 
 

@@ -145,13 +145,21 @@ class Job:
             if outcome.problem:
                 self.bad_rows += 1
                 bar.write(printable(f"{row.place}: {outcome.problem}"), file=sys.stderr)
-            for name in sorted(row.fields.keys() & (outcome.added or [{}])[0].keys() - noted):
-                noted.add(name)
-                log.warning("the input has its own %s, so the new one ends in a number", name)
+            for note in sorted(self._notes(row, outcome) - noted):
+                noted.add(note)
+                log.warning("%s, and perhaps later rows: %s", row.place, note)
             bar.update()
             yield row, outcome
         if empty:
             log.warning("the input has no rows")
+
+    def _notes(self, row: Row, outcome: Outcome) -> set[str]:
+        if outcome.problem:
+            return set()
+        taken = row.fields.keys() & outcome.added[0].keys()
+        return {f"it has its own {name}, so the new one ends in a number" for name in taken} | {
+            f"a text has {oddity}, and is scored as it is" for oddity in self.task.oddities(row)
+        }
 
     def _chosen(self, results: Iterable[Result]) -> Iterable[Result]:
         """With `best`, the row with the highest reward in each run of answers to one prompt."""

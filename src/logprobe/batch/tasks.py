@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import unicodedata
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -55,6 +56,19 @@ class Task:
         if not self.columns.usable():
             roles = " and a ".join(self.renamed)
             raise RequestError(None, f"{self.command} reads no row for a {roles}")
+
+    def oddities(self, row: Row) -> set[str]:
+        """What changes a score and cannot be seen. It is often an accident of saving."""
+        values = self.columns.pick(row) if self.command == "score" else {}
+        context, ending, text = (values.get(role) for role in ("context", "continuation", "text"))
+        whole = "".join(part for part in (context, ending, text) if isinstance(part, str))
+        doubled = isinstance(context, str) and context.endswith(" ") and str(ending).startswith(" ")
+        found = {
+            "a space at its end": doubled or (whole.endswith(" ") and "choices" not in values),
+            "a no-break space": "\xa0" in whole,
+            "accents as separate characters": not unicodedata.is_normalized("NFC", whole),
+        }
+        return {oddity for oddity, present in found.items() if present}
 
     def shared_part(self, row: Row) -> str | None:
         """Equal for rows that have one context, or that answer one prompt."""
