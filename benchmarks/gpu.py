@@ -105,6 +105,7 @@ def measure(name: str, folder: Path) -> None:
     ) as model:
         print(f"\n{name}: {model}")
         for workload, (count, length, n, new) in WORKLOADS.items():
+            length, new = (length, new) if ON_GPU else (length // 16, new // 16)
             times: list[list[float]] = [[], []]
             for _ in range(1 + arguments.runs):  # The first run compiles and captures.
                 prompts = chance.integers(3, config.vocab_size, (count, length))

@@ -38,7 +38,8 @@ JOBS: dict[str, tuple[int, Callable[[int], dict[str, Any]]]] = {
 
 def request(folder: str, body: dict[str, Any]) -> tuple[float, int]:
     with launch(folder) as server:
-        server.post("/v1/completions", prompt=words(600), **SCORE)
+        server.post("/v1/completions", prompt="a b", **SCORE)
+        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Forgets the peak of loading.
         before, start = server.memory(), time.perf_counter()
         server.post("/v1/completions", **body)
         return time.perf_counter() - start, server.memory() - before
@@ -76,4 +77,4 @@ with tempfile.TemporaryDirectory() as folder:
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     for name, (size, make) in JOBS.items():
         show(name, size, lambda amount, make=make: request(folder, make(amount)))
-    show("rows in a file", 10_000, lambda amount: file_job(folder, amount))
+    show("rows in a file", 5000, lambda amount: file_job(folder, amount))

@@ -2,52 +2,48 @@
 
 import random
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from common import MODEL, Launched, launch
 
-CEILINGS = "from logprobe.backends.cpu import CpuBackend as B; print(*B({}).ceilings('bfloat16'))"
+from logprobe.backends.cpu import CpuBackend
+
 # For each workload: prompts, their length, and what is asked of them.
 WORKLOADS = {
-    "scoring": (4, 256, {"max_tokens": 0, "echo": True}),
-    "rollouts": (4, 16, {"max_tokens": 24, "n": 8, "ignore_eos": True}),
-    "one stream": (1, 8, {"max_tokens": 96, "ignore_eos": True}),
+    "scoring": (1, 192, {"max_tokens": 0, "echo": True}),
+    "rollouts": (4, 4, {"max_tokens": 6, "n": 8, "ignore_eos": True}),
+    "one stream": (1, 2, {"max_tokens": 32, "ignore_eos": True}),
 }
 
 
-def gain(rate: Callable[[int], float]) -> str:
-    ratios = []
-    for run in range(5):
-        rates = {count: rate(count) for count in (1, 2)[:: -1 if run % 2 else 1]}
-        ratios.append(rates[2] / rates[1])
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
 def served(servers: list[Launched], workload: str) -> float:
+    """The sum of their rates. Each works for the same time, so neither is ever alone for long."""
     count, length, options = WORKLOADS[workload]
+    deadline = time.perf_counter() + 2.5
 
-    def ask(server: Launched) -> None:
-        prompts = [random.choices(range(100, 40000), k=length) for _ in range(count)]
-        server.post("/v1/completions", prompt=prompts, logprobs=0, **options)
+    def rate(server: Launched) -> float:
+        start, done = time.perf_counter(), 0
+        while time.perf_counter() < deadline:
+            prompts = [random.choices(range(100, 40000), k=length) for _ in range(count)]
+            server.post("/v1/completions", prompt=prompts, logprobs=0, **options)
+            done += 1
+        return done / (time.perf_counter() - start)
 
-    start = time.perf_counter()
     with ThreadPoolExecutor() as pool:
-        list(pool.map(ask, servers))
-    return len(servers) / (time.perf_counter() - start)
+        return sum(pool.map(rate, servers))
 
 
-def bare(threads: int, which: int) -> float:
-    return float(
-        subprocess.check_output([sys.executable, "-c", CEILINGS.format(threads)]).split()[which]
-    )
-
-
+ratios: dict[str, list[float]] = {}
+machines = {count: CpuBackend(count) for count in (1, 2)}
 with launch(MODEL, "--threads", "1") as first, launch(MODEL, "--threads", "1") as second:
-    for name in WORKLOADS:
-        print(f"{name}:", gain(lambda count, name=name: served([first, second][:count], name)))
-for which, name in enumerate(("bare multiply-adds", "bare reads")):
-    print(f"{name}:", gain(lambda count, which=which: bare(count, which)))
+    for run in range(5):
+        order = (1, 2)[:: -1 if run % 2 else 1]
+        for name in WORKLOADS:
+            rates = {count: served([first, second][:count], name) for count in order}
+            ratios.setdefault(name, []).append(rates[2] / rates[1])
+            bare = {count: machines[count].ceilings("bfloat16") for count in order}
+            for which, kind in enumerate(("bare multiply-adds", "bare reads")):
+                ratios.setdefault(kind, []).append(bare[2][which] / bare[1][which])
+for name, found in ratios.items():
+    print(f"{name}: {statistics.median(found):.2f}x ({min(found):.2f} to {max(found):.2f})")

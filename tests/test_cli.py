@@ -37,7 +37,8 @@ def test_vllms_launch_line(folder):
 def test_lmdeploys_launch_line(folder):
     flags = "--server-port 0 --model-name mine --backend pytorch --logprobs-mode raw_logprobs"
     with launched("serve", "api_server", folder, *flags.split()) as client:
-        assert client.get("/model_info")["served_model_name"] == "mine"
+        info = client.get("/server_info")
+        assert (info["served_model_name"], info["bit_exact"]) == ("mine", True)
 
 
 def test_several_models_and_the_best_of_n_example(folder, judge_folder):

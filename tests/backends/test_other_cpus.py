@@ -1,16 +1,15 @@
 """The native code, built with no Python, on this CPU and on an emulated Arm."""
 
-import os
 import platform
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from support.commands import ROOT, TOOLS
 
-ROOT = Path(__file__).parents[2]
-TOOLS = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+from logprobe.backends.cpu import CpuBackend
+
+ARITHMETICS = {"cpu 1": "f9282e4d16dc67b3 194694b6087ac206 bf80e32a04943fc3"}
 
 
 def digests(name, *settings, emulator=()):
@@ -40,4 +39,6 @@ def test_neon_gives_the_bits_of_x86():
     )
     assert arm.keys() == {"neon", "portable"}
     assert {*arm.values(), *digests("host").values()} == {arm["neon"]}
+    # Servers tell by this name whether they agree, so other bits need a new one.
+    assert ARITHMETICS[CpuBackend.arithmetic] == arm["neon"]
     assert len(set(arm["neon"].split())) == 3

@@ -146,3 +146,11 @@ def test_speculation_backs_off_when_its_guesses_fail(folder):
             service, [[5]], max_tokens=900, seed=0, temperature=50, allowed_token_ids=range(4, 14)
         )
         assert service.engine.scheduler.counts.drafted_tokens < 45
+
+
+def test_a_limit_on_idle_blocks_keeps_the_cache_small_and_the_last_prompt_in_it(folder):
+    with service_for(folder, idle_cache_tokens=128) as service:
+        for seed in range(30):
+            score(service, [random_ids(64, seed)])
+        assert score(service, [random_ids(64, 29)])[0].cached_tokens == 64
+        assert service.engine.scheduler.lanes[0].store.created <= 7

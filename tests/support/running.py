@@ -8,8 +8,9 @@ import httpx
 
 from logprobe.server import run
 from logprobe.server.app import create_app
-from logprobe.server.context import ServerSettings, Shared
+from logprobe.server.context import Shared
 from logprobe.server.listening import bind
+from logprobe.server.settings import RunSettings, ServerSettings
 from support.services import service_for
 
 
@@ -67,7 +68,7 @@ def serving(*models, server=None, traces=None, **settings):
         listener = bind("127.0.0.1", 0)
         listener.listen()
         shared = Shared.around(service, ServerSettings(**server or {}))
-        web = run.Server(create_app(shared, traces), service, shared.admission, run.RunSettings())
+        web = run.Server(create_app(shared, traces), service, shared.admission, RunSettings())
         thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
         client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", service)
         thread.start()

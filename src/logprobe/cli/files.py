@@ -12,6 +12,9 @@ from logprobe.cli import options, values
 from logprobe.errors import RequestError
 from logprobe.service.settings import ModelSettings, Settings
 
+# A file's rows seldom come back to an old prefix, and memory must not grow with their number.
+_IDLE_CACHE_TOKENS = 8192
+
 File = Annotated[
     Path | None,
     Argument(
@@ -165,7 +168,7 @@ def _run(context: typer.Context, command: Any, **own: Any) -> None:
     model = values.model_settings(
         flags["model"], ModelSettings("", dtype=values.dtype(flags["dtype"]))
     )
-    settings = Settings(options.hardware(flags))
+    settings = Settings(options.hardware(flags), idle_cache_tokens=_IDLE_CACHE_TOKENS)
 
     def start() -> Executor:
         if flags["ray"] is None:

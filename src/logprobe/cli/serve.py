@@ -1,9 +1,7 @@
 """logprobe serve"""
 
-import gc
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,7 +11,6 @@ from typer import Argument, Option
 
 from logprobe.cli import options, values
 from logprobe.errors import RequestError
-from logprobe.server.listening import bind, is_loopback
 from logprobe.service.settings import Limits, LogprobsMode, ModelSettings, Settings
 
 _LIST_FLAGS = (
@@ -274,8 +271,11 @@ def serve(
         max_model_len=values.token_count(max_model_len),
     )
     chosen = [values.model_settings(spec, shared if i else first) for i, spec in enumerate(specs)]
+    hardware = options.hardware(context.params)
+    if lmdeploy and backend == "pytorch" and device is None and tensor_parallel_size == 1:
+        hardware = replace(hardware, backend="auto")  # There it names the engine that has logprobs.
     settings = Settings(
-        hardware=options.hardware(context.params),
+        hardware=hardware,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         num_speculative_tokens=num_speculative_tokens,
@@ -296,57 +296,35 @@ def serve(
     if "" in keys:  # An unset variable in a script, most likely.
         raise typer.BadParameter("a key must not be empty, in a flag or in the environment")
 
-    peers = [values.server_url(peer, "--kv-peers") for peer in values.listed(kv_peers)]
+    from logprobe.server.launch import launch
+    from logprobe.server.settings import RunSettings, ServerSettings
 
-    gc.disable()  # Starting makes many objects and no garbage. The server turns it on again.
-    with values.reporting(RequestError), ThreadPoolExecutor(1) as pool:
-        listener = bind(host, (23333 if lmdeploy else 8000) if port is None else port)
-
-        from logprobe.service.service import Service
-
-        pool.submit(__import__, "logprobe.server.app")  # While the weights load.
-        service = Service(chosen, settings)
-
-        from logprobe.server.app import create_app
-        from logprobe.server.context import ServerSettings, Shared
-        from logprobe.server.run import RunSettings, Server
-        from logprobe.server.tracing import tracer_provider
-
-        running = RunSettings(
-            log_requests,
-            not no_throughput,
-            shutdown_timeout,
-            ssl_certfile,
-            ssl_keyfile,
-            ssl_ca_certs,
-        )
-        running.check()
-        traces = tracer_provider(otlp_traces_endpoint) if otlp_traces_endpoint else None
-        server_settings = ServerSettings(
-            return_tokens_as_token_ids=return_tokens_as_token_ids,
-            force_include_usage=force_include_usage,
-            request_id_headers=request_id_headers,
-            tokenizer_info=tokenizer_info,
-            tool_format=_TOOL_FORMATS.get(tool_call_parser or ""),
-            reasoning=reasoning_parser is not None,
-            response_role=response_role,
-            loopback=is_loopback(listener),
-            api_keys=api_key or (),
-            admin_key=admin_key,
-            open_admin=open_admin,
-            allowed_origins=[origin.rstrip("/") for origin in values.listed(allowed_origins)],
-            kv_peers=peers,
-            kv_lifetime=kv_lifetime,
-            allowed_hosts=[name.lower() for name in values.listed(allowed_hosts)],
-        )
-        state = Shared.around(service, server_settings)
-        for name, path, base in map(values.adapter, lora_modules or ()):
-            state.control.load_adapter(state.control.model(base), name, path, replacing=False)
-
-    server = Server(create_app(state, traces), service, state.admission, running)
-    status = server.run_on(listener)
-    if traces:
-        traces.shutdown()
-    service.backend.close()
-    # A stalled step, or a thread that waits for a trainer, would keep the interpreter from ending.
-    os._exit(status)
+    serving = ServerSettings(
+        return_tokens_as_token_ids=return_tokens_as_token_ids,
+        force_include_usage=force_include_usage,
+        request_id_headers=request_id_headers,
+        tokenizer_info=tokenizer_info,
+        tool_format=_TOOL_FORMATS.get(tool_call_parser or ""),
+        reasoning=reasoning_parser is not None,
+        response_role=response_role,
+        api_keys=api_key or (),
+        admin_key=admin_key,
+        open_admin=open_admin,
+        allowed_origins=[origin.rstrip("/") for origin in values.listed(allowed_origins)],
+        allowed_hosts=[name.lower() for name in values.listed(allowed_hosts)],
+        kv_peers=[values.server_url(peer, "--kv-peers") for peer in values.listed(kv_peers)],
+        kv_lifetime=kv_lifetime,
+    )
+    running = RunSettings(
+        access_log=log_requests,
+        throughput_log=not no_throughput,
+        traces_endpoint=otlp_traces_endpoint,
+        shutdown_timeout=shutdown_timeout,
+        certificate=ssl_certfile,
+        key=ssl_keyfile,
+        authorities=ssl_ca_certs,
+    )
+    address = host, (23333 if lmdeploy else 8000) if port is None else port
+    adapters = [values.adapter(spec) for spec in lora_modules or ()]
+    with values.reporting(RequestError):
+        launch(address, chosen, adapters, settings, serving, running)

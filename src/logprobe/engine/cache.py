@@ -4,6 +4,7 @@ Blocks form a tree. A block's identity is its keys (token ids, or digests of emb
 its parent, and so covers all that came before it; the roots tell models, weights and salts apart.
 """
 
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -52,7 +53,8 @@ class Table:
 class BlockCache:
     """All models' blocks under one budget. Blocks that nobody holds leave oldest first."""
 
-    def __init__(self, budget: int, block_tokens: int) -> None:
+    def __init__(self, budget: int, block_tokens: int, most_idle: float = math.inf) -> None:
+        self._most_idle = most_idle  # Beyond this many blocks, it reuses memory before taking more.
         self.budget = budget
         self.block_tokens = block_tokens
         self.held_bytes = 0
@@ -213,6 +215,8 @@ class BlockCache:
         self.resident_bytes -= store.block_bytes
 
     def _allocate(self, store: Store) -> int:
+        while not store.spare and len(self._idle) > self._most_idle:
+            self._evict(next(iter(self._idle)))
         while not store.spare and self.resident_bytes + store.block_bytes > self.budget:
             if other := next((each for each in self.stores if each.spare), None):
                 self._give_back(other)

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from logprobe.errors import ForbiddenError, RequestError, UnauthorizedError
-from logprobe.server.context import ServerSettings
+from logprobe.server.settings import ServerSettings
 
 HEALTH_PATHS = ("/health", "/health_generate", "/ready")
 

@@ -6,43 +6,19 @@ import socket
 import ssl
 import sys
 import time
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from logprobe.errors import ModelError
 from logprobe.server.admission import Admission
+from logprobe.server.settings import RunSettings
 from logprobe.service.service import Service
 
 log = logging.getLogger(__name__)
 _REPORT_SECONDS = 10
 _LAST_WORDS_SECONDS = 3  # For errors to reach their clients, and for a probe to see the 503.
-
-
-@dataclass(frozen=True)
-class RunSettings:
-    access_log: bool = False
-    throughput_log: bool = True
-    shutdown_timeout: float = 30
-    certificate: Path | None = None
-    key: Path | None = None
-    authorities: Path | None = None  # With these, clients need a certificate too.
-
-    def check(self) -> None:
-        if self.certificate is None:
-            if self.key or self.authorities:
-                raise ModelError("TLS needs --ssl-certfile")
-            return
-        try:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(self.certificate, self.key)
-            if self.authorities:
-                context.load_verify_locations(self.authorities)
-        except OSError as error:
-            raise ModelError(f"the --ssl files cannot be used: {error}") from error
 
 
 class Server(uvicorn.Server):

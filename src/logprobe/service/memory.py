@@ -1,18 +1,20 @@
 """Divides a back end's memory into caches."""
 
+import math
 from collections.abc import Sequence
 
 from logprobe.backends.protocol import Backend
 from logprobe.engine.cache import BlockCache
 from logprobe.errors import ModelError
 from logprobe.service.model import ServedModel
+from logprobe.service.settings import Settings
 
 
 def caches_for(
-    models: Sequence[ServedModel], backend: Backend, tokens: int | None, step_tokens: int
+    models: Sequence[ServedModel], backend: Backend, settings: Settings, step_tokens: int
 ) -> list[BlockCache]:
     """One for each model. Where memory is only taken as it is used, all are the same one."""
-    size = backend.block_tokens
+    size, tokens, idle = backend.block_tokens, settings.kv_cache_tokens, settings.idle_cache_tokens
 
     def room(model: ServedModel, count: int) -> int:
         return -(-count // size) * model.block_bytes
@@ -38,5 +40,5 @@ def caches_for(
             "see --gpu-memory-utilization, --tp and --quantization"
         )
     if backend.shares_cache:
-        return [BlockCache(max(budgets), size)] * len(models)
+        return [BlockCache(max(budgets), size, idle / size if idle else math.inf)] * len(models)
     return [BlockCache(budget, size) for budget in budgets]

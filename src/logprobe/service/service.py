@@ -89,7 +89,7 @@ class Service:
             settings.num_speculative_tokens,
             settings.limits.max_waiting_time,
         )
-        caches = caches_for(self.models, backend, settings.kv_cache_tokens, self.step_tokens)
+        caches = caches_for(self.models, backend, settings, self.step_tokens)
         for model, cache in zip(self.models, caches, strict=True):
             blocks = min(cache.budget // model.block_bytes, 1 << 25)
             try:

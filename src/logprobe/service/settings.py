@@ -56,6 +56,7 @@ class Settings:
     max_num_batched_tokens: int | None = None
     num_speculative_tokens: int = 5
     kv_cache_tokens: int | None = None
+    idle_cache_tokens: int | None = None  # What the cache keeps for later; None for all it can.
     logprobs_mode: LogprobsMode | None = None
     logits_processor_pattern: str | None = None
     trust_request_chat_template: bool = False
