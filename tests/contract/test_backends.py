@@ -90,6 +90,17 @@ def test_any_mix_equals_each_sequence_alone(backend, save, case, dtype):
         )
 
 
+@pytest.mark.parametrize("window", [None, 45])
+def test_the_cuts_of_a_sequence_into_steps_do_not_show(serve, same, save, window, quick):
+    """In float32 and over several tiles of keys, where no rounding hides a changed order."""
+    folder = save(build("mistral", SMALLER | {"num_key_value_heads": 4, "sliding_window": window}))
+    ids, found = random_ids(140), []
+    for ends in ([140], [37, 101, 139, 140]):
+        with serve(folder) as service:
+            found.append([score(service, [ids[:end]])[0] for end in ends][-1].prompt_scores.values)
+    assert same(*found)
+
+
 def test_a_preemption_and_a_draft_change_nothing(serve, same, folder, quick):
     options = {"max_tokens": 5, "temperature": 0, "logit_bias": {7: 50}, "logprobs": 0}
     prompts, results = [[7] * 31, [8] + [7] * 30], []

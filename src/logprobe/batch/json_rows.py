@@ -28,7 +28,7 @@ def read_json(text: TextIO, name: str, columns: Columns) -> Iterator[Row]:
     spread = first.lstrip().startswith("{") and not first.rstrip().removesuffix(",").endswith("}")
     if spread and len(first) < _PIECE:  # Or a broken first line, if the next begins a row.
         head += itertools.islice(pieces, 1)
-        spread = not (head[1:] and head[1].startswith("{"))
+        spread = "".join(head[1:])[:1] not in "{\r\n"
     following = itertools.chain(head, pieces)
     if is_array or (spread and len(first) < _PIECE):
         values = _values(following, skipped + 1, is_array)
