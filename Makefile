@@ -66,6 +66,6 @@ system-tools:
 	touch $@
 
 .venv/developed: .venv/created $(BUILD_INPUTS)
-	$(BIN)/pip install --quiet --group test
+	$(BIN)/pip install --quiet --no-compile --group test
 	$(BIN)/pip install --quiet --editable . -Ccmake.define.LOGPROBE_DEVELOP=ON
 	touch .venv/installed $@

@@ -1,8 +1,9 @@
-"""From the source archive to a wheel, and from that to a server on a machine with no compiler."""
+"""The source archive, and a wheel that serves on a machine with no compiler."""
 
 import json
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 from support.commands import ROOT, launched
@@ -11,7 +12,12 @@ from support.commands import ROOT, launched
 def test_the_wheel_serves_and_scores_with_no_compiler_no_pytorch_and_no_flags(
     folder, client, tmp_path
 ):
-    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
+    # Each from the checkout, so that the wheel need not compile the kernels a second time.
+    subprocess.run([sys.executable, "-m", "build", "-s", "-w", "-o", tmp_path, ROOT], check=True)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        packed = {ROOT / name.partition("/")[2] for name in archive.getnames()}
+    sources = {file for file in (ROOT / "csrc").rglob("*") if file.is_file()}
+    assert {ROOT / "CMakeLists.txt", ROOT / "src/logprobe/py.typed", *sources} <= packed
     (wheel,), home = tmp_path.glob("*.whl"), tmp_path / "home"
     assert "logprobe/py.typed" in zipfile.ZipFile(wheel).namelist()
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
