@@ -2,6 +2,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
+# The test tools are installed without bytecode, so what is imported has to keep its own.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 BUILD_INPUTS := $(CXX_FILES) CMakeLists.txt pyproject.toml
