@@ -188,6 +188,12 @@ void Head::reduce(Row& row, std::span<float> raw, std::span<float> processed,
                     : sample(kernels, *row.sample_row, processed, scratch);
     if (const std::span<int> kept = row.sample_row->kept; !kept.empty()) {
       kept[0] = kernels.find_above(processed.data(), size_, -INFINITY, &kept[1]);
+      if (const auto values = row.sample_row->kept_logprobs; !values.empty() && row.token >= 0) {
+        const Distribution drawn(kernels, processed, scratch);
+        for (int i = 0; i < kept[0]; ++i) {
+          values[i] = (processed[kept[i + 1]] - drawn.peak()) - drawn.log_total();
+        }
+      }
     }
   }
   if (!row.spec || row.token < 0) return;

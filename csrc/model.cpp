@@ -252,6 +252,9 @@ void Model::check(const SampleRow& sample_row) const {
           "a sampled row has impossible settings");
   require(sample_row.kept.empty() || sample_row.kept.size() == size_t(vocabulary_) + 1,
           "a kept set has the wrong size");
+  require(sample_row.kept_logprobs.empty() ||
+              sample_row.kept_logprobs.size() + 1 == sample_row.kept.size(),
+          "a kept set's logprobs have the wrong size");
   if (!sample_row.spec) return;
   check(*sample_row.spec);
   require(!sample_row.spec->ids_per_row, "a sampled row has no ids of its own");

@@ -85,6 +85,7 @@ struct SampleRow {
   std::optional<LogprobSpec> spec;
   Scores scores;
   std::span<int> kept = {};
+  std::span<float> kept_logprobs = {};
 };
 
 struct StateRows {

@@ -239,6 +239,7 @@ SampleRow to_sample_row(Fields fields) {
                        {},
                        {}};
   sample_row.kept = fields.array<int>("kept");
+  sample_row.kept_logprobs = fields.array<float>("kept_logprobs");
   if (const nb::object spec = fields["spec"].value; !spec.is_none()) {
     sample_row.spec = to_spec({spec});
     sample_row.scores = to_scores(fields, *sample_row.spec, unsigned(fields["row"]), 1);

@@ -13,15 +13,17 @@ from logprobe.server.app import ROUTES
 
 def test_every_documented_example_works(client):
     paths = client.get("/openapi.json")["paths"]
-    assert paths.keys() == ROUTES.keys()
-    for path, methods in paths.items():
+    for (path, methods), (own, route) in zip(paths.items(), ROUTES.items(), strict=True):
+        assert path == own.replace(":path", "")
         ((method, operation),) = methods.items()
         content = operation.get("requestBody", {}).get("content", {}).get("application/json")
         assert operation["summary"]
-        if (route := ROUTES[path]).admin:  # These would change the server.
+        if route.admin:  # These would change the server.
             assert not route.body or route.body.parse(content["example"])
             continue
-        response = client.http.request(method, path, json=content and content["example"])
+        response = client.http.request(
+            method, path.format(model="policy"), json=content and content["example"]
+        )
         assert response.status_code == (404 if path == "/tokenizer_info" else 200), path
 
 

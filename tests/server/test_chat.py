@@ -242,15 +242,11 @@ def test_structural_tags(client):
             "messages",
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
         ),
-        (
-            "messages",
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
-        ),
+        ("messages", {"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]}),
         ("top_logprobs", {"top_logprobs": 3}),
         ("top_logprobs", {"top_logprobs": 999, "logprobs": True}),
         ("chat_template", {"chat_template": "plain"}),
         ("chat_template", {"chat_template_kwargs": {"chat_template": "plain"}}),
-        ("tools", {"tools": []}),
         ("structured_outputs", {"structured_outputs": {"disable_any_whitespace": True}}),
         (
             "response_format",

@@ -4,6 +4,7 @@ PYTHONPATH=tests python -m support.fuzzing tensors|gguf|replies|stops|files -max
 """
 
 import io
+import json
 import sys
 import tempfile
 import zipfile
@@ -23,8 +24,9 @@ with atheris.instrument_imports(include=["logprobe"]):
     from logprobe.formats.checkpoint import read_tensors
     from logprobe.formats.gguf.reader import parse_gguf
     from logprobe.formats.tensors import FLOATS, TensorFileError
-    from logprobe.text.reply import ReplyParser
+    from logprobe.text.replies.formats import CALL_FORMATS, REASONING_FORMATS, Layout
     from logprobe.text.transcript import OutputText, Stops
+    from support.replies import CALLS, parse
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -54,21 +56,17 @@ def gguf(data):
 
 
 def replies(data):
-    """However the text is cut, its parts are the same."""
-    mode, size, text = data[0], 1 + data[1] % 7, data[2:].decode(errors="replace")
-
-    def parts(pieces):
-        parser = ReplyParser(
-            bool(mode & 1), bool(mode & 2), ("hermes", "json", None)[mode // 4 % 3]
-        )
-        found = [parser.feed(piece, False) for piece in pieces] + [parser.feed("", True)]
-        return (
-            "".join(p.reasoning for p in found),
-            "".join(p.content for p in found),
-            [c for p in found for c in p.calls],
-        )
-
-    assert parts([text]) == parts([text[at : at + size] for at in range(0, len(text), size)])
+    """However the text is cut, its parts are the same, and each lies where it says."""
+    calls, reasoning = [*CALL_FORMATS.values(), None], [*REASONING_FORMATS.values(), None]
+    layout = Layout(reasoning[data[0] // 16 % len(reasoning)], calls[data[0] % 16 % len(calls)])
+    size, text = 1 + data[1] % 7, data[2:].decode(errors="replace")
+    whole = parse(layout, [text])
+    assert whole == parse(layout, [text[at : at + size] for at in range(0, len(text), size)])
+    for part in whole:
+        if part.kind == "call":
+            json.loads(part.text)
+        else:
+            assert text.startswith(part.text, part.start)
 
 
 def stops(data):
@@ -120,13 +118,20 @@ def gguf_seeds():
     return [write(Path(SCRATCH.name, "seed.gguf"), metadata, blocks).read_bytes()]
 
 
+def reply_seeds():
+    for number, (name, text) in enumerate((name, CALLS[name]) for name in CALL_FORMATS):
+        place = list(REASONING_FORMATS).index(name if name in REASONING_FORMATS else "think")
+        reasoning = list(REASONING_FORMATS.values())[place]
+        yield (
+            bytes([16 * place + number, 2])
+            + f"{reasoning.opening}a{reasoning.closing}{text}".encode()
+        )
+
+
 SEEDS = {
     tensors: tensor_seeds,
     gguf: gguf_seeds,
-    replies: lambda: [
-        b'\x01\x02<think>a</think> b<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call> c',
-        b'\x04\x00 <|python_tag|>{"name": "f", "parameters": {}}; [{"name": "g", "arguments": 1}]',
-    ],
+    replies: reply_seeds,
     stops: lambda: [b"aab,b\xc5\xbc\na|aa|c b\xc5|\xbc|aab"],
     files: lambda: [
         b'\x00title\nid, text\n1, "a ""b""\nc"\r\n',

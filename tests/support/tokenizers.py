@@ -70,13 +70,18 @@ def save_sentencepiece(folder, **options):
     )
 
 
-def save_with_template(folder, name, end):
-    """With one of the published chat templates that TRL ships, and the tokens that it needs."""
+def published_template(name):
+    """One of the published chat templates that TRL ships."""
     package = Path(importlib.util.find_spec("trl").origin).parent
-    template = (package / "chat_templates" / f"{name}.jinja").read_text()
+    return (package / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def save_with_template(folder, name, end, special=()):
+    """With a published chat template, and the tokens that it needs."""
+    template = published_template(name)
     save_byte_level(folder, template)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-    special = sorted(set(re.findall(r"<\|\w+\|?>|<\w+\|>", template)))
+    special = sorted({*re.findall(r"<\|\w+\|?>|<\w+\|>", template), *special})
     tokenizer.add_special_tokens({"eos_token": end, "extra_special_tokens": special})
     tokenizer.save_pretrained(folder)
     for file in (folder / "config.json", folder / "generation_config.json"):

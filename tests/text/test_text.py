@@ -6,7 +6,6 @@ from support.checkpoints import VOCABULARY
 from support.tokenizers import BOS, CORPUS, SECOND_EOS, save_byte_level, save_sentencepiece
 
 from logprobe.errors import ModelError, RequestError
-from logprobe.text.reply import ReplyParser, ToolCall
 from logprobe.text.template import render
 from logprobe.text.tokenizer import Tokenizer
 from logprobe.text.transcript import OutputText, Stops, decode_prompt
@@ -117,43 +116,6 @@ def test_a_special_token_in_a_stop_that_never_matches_leaves_no_trace(tools, ids
         texts, offsets = zip(*taken, output.take(True), strict=True)
         results.append(("".join(texts), [offset for each in offsets for offset in each]))
     assert results[0] == results[1]
-
-
-CALL = ToolCall("f", '{"a": "ż"}')
-TAGGED = '<tool_call>\n{"name": "f", "arguments": {"a": "ż"}}\n</tool_call>'
-BARE = '{"name": "f", "parameters": {"a": "ż"}}'
-
-
-@pytest.mark.parametrize(
-    ("tools_format", "thinking", "text", "expected"),
-    [
-        ("hermes", False, f"Wait.{TAGGED}\n{TAGGED}\n", ("", "Wait.", [CALL, CALL])),
-        ("hermes", False, f"\n<think>a < b</think>{TAGGED} So.", ("a < b", "So.", [CALL])),
-        ("hermes", False, TAGGED.removesuffix("</tool_call>"), ("", "", [CALL])),
-        (
-            "hermes",
-            False,
-            "<tool_call>{broken</tool_call> <tool",
-            ("", "<tool_call>{broken</tool_call> <tool", []),
-        ),
-        ("json", False, f"<|python_tag|>{BARE}; {BARE}", ("", "", [CALL, CALL])),
-        ("json", True, f"hm</think> [{BARE}]", ("hm", "", [CALL])),
-        ("json", False, '{"name": 3}', ("", '{"name": 3}', [])),
-        ("json", False, '{"name": "Ada", "age": 3}', ("", '{"name": "Ada", "age": 3}', [])),
-        ("json", False, f"See {BARE}", ("", f"See {BARE}", [])),
-        (None, True, "never ends</thi", ("never ends</thi", "", [])),
-        (None, False, f"<thin {TAGGED}", ("", f"<thin {TAGGED}", [])),
-    ],
-)
-def test_a_reply_is_parsed_alike_in_pieces_of_any_size(tools_format, thinking, text, expected):
-    for size in range(1, len(text) + 1):
-        parser = ReplyParser(True, thinking, tools_format)
-        parts = [
-            parser.feed(text[at : at + size], at + size >= len(text))
-            for at in range(0, len(text), size)
-        ]
-        joined = "".join(p.reasoning for p in parts), "".join(p.content for p in parts)
-        assert (*joined, [call for p in parts for call in p.calls]) == expected
 
 
 @pytest.mark.parametrize(

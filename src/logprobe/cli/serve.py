@@ -26,10 +26,22 @@ _LIST_FLAGS = (
     "--labels",
 )
 _KEY_VARIABLES = ("LOGPROBE_API_KEY", "VLLM_API_KEY", "LOGPROBE_ADMIN_KEY")
-_TOOL_FORMATS: dict[str, Any] = {"hermes": "hermes", "qwen": "hermes", "qwen25": "hermes"} | {
-    "llama3_json": "json",
-    "llama3": "json",
+# Our names for the formats that vLLM, SGLang and LMDeploy name otherwise.
+_FORMATS = {
+    **dict.fromkeys(("qwen", "qwen25"), "hermes"),
+    **dict.fromkeys(("llama3_json", "llama3"), "json"),
+    **dict.fromkeys(("qwen3_coder", "qwen3coder"), "qwen3_xml"),
+    **dict.fromkeys(("openai", "openai_gptoss", "gpt-oss"), "harmony"),
+    **dict.fromkeys(("deepseek_r1", "deepseek-r1", "qwen3"), "think"),
+    "auto": None,
 }
+ToolParser = Literal[
+    "auto", "hermes", "qwen", "qwen25", "llama3_json", "llama3", "qwen3_xml", "qwen3_coder",
+    "qwen3coder", "mistral", "gemma4", "lfm2", "olmo3", "openai", "gpt-oss",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "auto", "deepseek_r1", "deepseek-r1", "qwen3", "mistral", "gemma4", "openai_gptoss", "gpt-oss"
+]
 # vLLM's other runners and tasks name what a checkpoint's architecture already decides.
 _RUNNERS: dict[str, Any] = {"generate": "generate"} | dict.fromkeys(
     ("pooling", "embed", "embedding"), "pooling"
@@ -193,12 +205,12 @@ def serve(
         bool, _option("Let requests bring a template.", "--trust-request-chat-template")
     ] = False,
     tool_call_parser: Annotated[
-        Literal["hermes", "qwen", "qwen25", "llama3_json", "llama3"] | None,
+        ToolParser | None,
         _option("[default: the one that the chat template teaches]"),
     ] = None,
     reasoning_parser: Annotated[
-        Literal["deepseek_r1", "deepseek-r1", "qwen3"] | None,
-        _option("Report <think> blocks as reasoning."),
+        ReasoningParser | None,
+        _option("Report <think> blocks as reasoning too. auto reads the chat template's format."),
     ] = None,
     response_role: Annotated[str, _option("The role of chat replies.")] = "assistant",
     logits_processor_pattern: Annotated[
@@ -210,6 +222,17 @@ def serve(
     return_routed_experts: Annotated[
         bool,
         _option("Put each token's experts in vLLM's replies.", "--enable-return-routed-experts"),
+    ] = False,
+    return_sampling_mask: Annotated[
+        bool,
+        _option(
+            "Put the ids that each token was drawn from in vLLM's replies.",
+            "--return-sampling-mask",
+        ),
+    ] = False,
+    lora_load_inplace: Annotated[
+        bool,
+        _option("Let every load of an adapter replace one of its name.", "--lora-load-inplace"),
     ] = False,
     force_include_usage: Annotated[
         bool, _option("Put usage in every chunk.", "--enable-force-include-usage")
@@ -286,6 +309,9 @@ def serve(
         re.compile(logits_processor_pattern or "")
     except re.error as error:
         raise typer.BadParameter(f"--logits-processor-pattern: {error}") from None
+    if return_sampling_mask and logprobs_mode != "processed_logprobs":
+        # A trainer that is given the mask normalises over it, and so must the logprobs.
+        raise typer.BadParameter("--return-sampling-mask needs --logprobs-mode processed_logprobs")
     shared = ModelSettings(
         "",
         dtype=values.dtype(dtype),
@@ -340,7 +366,10 @@ def serve(
         force_include_usage=force_include_usage,
         request_id_headers=request_id_headers,
         tokenizer_info=tokenizer_info,
-        tool_format=_TOOL_FORMATS.get(tool_call_parser or ""),
+        return_sampling_mask=return_sampling_mask,
+        replace_adapters=lora_load_inplace,
+        tool_format=tool_call_parser and _FORMATS.get(tool_call_parser, tool_call_parser),
+        reasoning_format=reasoning_parser and _FORMATS.get(reasoning_parser, reasoning_parser),
         reasoning=reasoning_parser is not None,
         response_role=response_role,
         api_keys=api_key or (),

@@ -65,8 +65,9 @@ class Update:
     # In a comparison: the other model's prompt scores, and the KL from this one's to those.
     other_scores: Scores | None = None
     kl: Floats | None = None
-    # For each token, the ids that it was sampled from.
+    # For each token, the ids that it was sampled from, and their logprobs among themselves.
     kept: list[Ints] = field(default_factory=list)
+    kept_logprobs: list[Floats] = field(default_factory=list)
     # The output so far as (version, start, end). The prompt's scores are the first version's.
     versions: Sequence[tuple[str, int, int]] = ()
     fingerprint: str | None = None  # Of the last version.
@@ -95,6 +96,7 @@ def fold(updates: Sequence[Update]) -> Update:
         text="".join(update.text for update in updates),
         offsets=[offset for update in updates for offset in update.offsets],
         kept=[ids for update in updates for ids in update.kept],
+        kept_logprobs=[values for update in updates for values in update.kept_logprobs],
         prompt_scores=updates[0].prompt_scores,
     )
 

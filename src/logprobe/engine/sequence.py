@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from logprobe.engine.blocks import BlockTable
+from logprobe.engine.kept_sets import KeptSets
 from logprobe.engine.request import FinishReason, Request, Timeline, Update
 from logprobe.engine.snapshots import StateCursor
 from logprobe.engine.speculation import Drafter
@@ -54,10 +55,7 @@ class Sequence:
         self._delivered: int | None = None
         # Each with the first token that it samples, and its fingerprint.
         self._versions: list[tuple[str, int, str]] = []
-        self._kept: list[Ints] = []
-        self._kept_count = 0
-        self._kept_buffer: Ints | None = None
-        self._vocabulary = program.vocab_size if request.most_kept else 0
+        self._kept = KeptSets(program.vocab_size) if request.most_kept else None
         self._drafter = Drafter()
         self.adapter_head = request.adapter.head if request.adapter else None
         self._plans_need_tokens = bool(
@@ -260,8 +258,8 @@ class Sequence:
                 ends = sum(int(mask[token // 32]) >> token % 32 & 1 for token in request.stop_ids)
                 if sample_row.banned and np.bitwise_count(mask).sum() == ends:
                     sample_row.banned = ()
-        if request.most_kept:
-            sample_row.kept = self._kept_buffer = np.empty(self._vocabulary + 1, np.int32)
+        if self._kept:
+            self._kept.ask(sample_row)
         if request.processors:
             sample_row.process = self._process
         return sample_row
@@ -306,14 +304,9 @@ class Sequence:
             nothing = RequestError(None, "the request's constraints leave no token to sample")
             self.fail(nothing if token == NOTHING_ALLOWED else EngineError(None, _NOT_FINITE))
             return
-        if (kept := self._kept_buffer) is not None:
-            self._kept.append(
-                kept[1 : kept[0] + 1].copy()
-                if request.sampling.temperature
-                else np.array([token], np.int32)
-            )
-            self._kept_count += len(self._kept[-1])
-            if self._kept_count > request.most_kept:
+        if self._kept:
+            self._kept.add(token)
+            if self._kept.count > request.most_kept:
                 self.fail(
                     RequestError(None, "the kept sets are over the limit (--max-reply-values)")
                 )
@@ -363,7 +356,9 @@ class Sequence:
             return
         self._delivered = end
         update.token_ids = self.tokens[self.prompt_length + start : self.prompt_length + end]
-        update.kept, update.seed = self._kept[start:end], request.seed
+        update.seed = request.seed
+        if kept := self._kept:
+            update.kept, update.kept_logprobs = kept.ids[start:end], kept.logprobs[start:end]
         begun = self._versions[:1] + [entry for entry in self._versions[1:] if entry[1] < end]
         ends = [*(entry[1] for entry in begun[1:]), end]
         update.versions = [(*entry[:2], last) for entry, last in zip(begun, ends, strict=True)]

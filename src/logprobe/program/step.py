@@ -92,6 +92,7 @@ class SampleRow:
     process: Callable[[Floats], Floats] | None = None
     # Gets the number of tokens that no mask or filter removed, and then their ids.
     kept: Ints | None = None
+    kept_logprobs: Floats | None = None  # Gets the processed logprob of each of those ids.
 
 
 @dataclass(slots=True)

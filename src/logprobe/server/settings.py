@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from logprobe.errors import ModelError
-from logprobe.text.reply import ToolFormat
 
 
 @dataclass(frozen=True)
@@ -16,8 +15,12 @@ class ServerSettings:
     force_include_usage: bool = False
     request_id_headers: bool = False
     tokenizer_info: bool = False
-    tool_format: ToolFormat | None = None  # None: whichever the chat template teaches.
-    reasoning: bool = False
+    return_sampling_mask: bool = False
+    # The names of formats in `text/replies/formats.py`. None is whichever a template teaches.
+    tool_format: str | None = None
+    reasoning_format: str | None = None
+    reasoning: bool = False  # Whether chat completions take a <think> block out of the content.
+    replace_adapters: bool = False
     response_role: str = "assistant"
     loopback: bool = True  # Whether it listens there alone.
     api_keys: Sequence[str] = ()

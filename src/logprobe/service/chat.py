@@ -1,8 +1,8 @@
 """From a conversation to its prompt, through the model's chat template."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from logprobe.errors import RequestError
@@ -10,6 +10,8 @@ from logprobe.service.limits import over_limit
 from logprobe.service.loading.model import ServedModel
 from logprobe.service.prompts import Prompt, make_prompt
 from logprobe.service.settings import Settings
+from logprobe.text.history import for_template
+from logprobe.text.replies.formats import REASONING_FORMATS, first_section, taught_reasoning
 from logprobe.text.sandbox import size_as_text
 from logprobe.text.template import Message, render
 from logprobe.text.tokenizer import Side
@@ -25,42 +27,12 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)
 
 
-def plain_messages(settings: Settings, chat: Chat) -> list[Message]:
-    """Makes all messages plain, after refusing a conversation that is far too long."""
+def plain_messages(settings: Settings, chat: Chat, template: str = "") -> list[Message]:
+    """Makes the messages as a template expects them. Far too long a conversation is refused."""
     most = settings.limits.max_prompt_characters
     if size_as_text([chat.messages, chat.tools, chat.variables], 2 * most) > 2 * most:
         raise over_limit("messages", "characters", most, "max-prompt-characters")
-    return [plain_message(message) for message in chat.messages]
-
-
-def plain_message(message: Message) -> Message:
-    """A message as templates expect it: text for content, objects for a call's arguments."""
-    content = message.get("content") or ""
-    if not isinstance(content, str):
-        for part in content:
-            if not isinstance(part, str) and not isinstance(part.get("text"), str):
-                raise RequestError(
-                    "messages", f"content of type {part.get('type')} is not supported"
-                )
-        content = "\n".join(part if isinstance(part, str) else part["text"] for part in content)
-    plain: Message = message | {"content": content}
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        plain |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    if calls := plain.pop("tool_calls", None):
-        plain["tool_calls"] = [call | {"function": _parsed(call.get("function"))} for call in calls]
-    return plain
-
-
-def _parsed(function: Any) -> Any:
-    try:
-        arguments = function.get("arguments") or {}
-        return function | {
-            "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments
-        }
-    except (AttributeError, ValueError, RecursionError) as error:
-        raise RequestError(
-            "messages", "a tool call needs a function with JSON arguments"
-        ) from error
+    return for_template(chat.messages, template, chat.continue_final_message)
 
 
 def template_for(model: ServedModel, settings: Settings, chat: Chat) -> str:
@@ -90,16 +62,33 @@ def render_chat(model: ServedModel, settings: Settings, chat: Chat) -> str:
         "tools": chat.tools,
         "add_generation_prompt": chat.add_generation_prompt,
     }
-    messages = plain_messages(settings, chat)
+    template = template_for(model, settings, chat)
     text = render(
-        template_for(model, settings, chat),
-        messages,
+        template,
+        plain_messages(settings, chat, template),
         variables,
         chat.continue_final_message,
         settings.limits.max_template_seconds,
         2 * settings.limits.max_prompt_characters,
     )
     return text.encode(errors="replace").decode()  # Parsed arguments may hold lone surrogates.
+
+
+def answer_opening(model: ServedModel, settings: Settings, chat: Chat) -> str:
+    """Renders a conversation up to the first word of an answer that has no reasoning before it."""
+    opened = render_chat(model, settings, chat)
+    # A finished answer can have more before it: a space, a header, or an empty reasoning.
+    begun = [*chat.messages, {"role": "assistant", "content": "A"}]
+    finished = replace(
+        chat, messages=begun, add_generation_prompt=False, continue_final_message=True
+    )
+    with suppress(RequestError):
+        if (text := render_chat(model, settings, finished)).startswith(opened):
+            opened = text.removesuffix("A")
+    name = taught_reasoning(template_for(model, settings, chat))
+    if name and first_section(reasoning := REASONING_FORMATS[name], opened) == "reasoning":
+        return f"{opened}\n{reasoning.closing}\n\n"
+    return opened
 
 
 def chat_prompt(

@@ -16,6 +16,8 @@ from logprobe.service.loading.model import ServedModel
 from logprobe.service.options import SAMPLER_RANGES, Options
 from logprobe.service.prompts import Prompt, check_ids, check_length
 from logprobe.service.settings import Settings
+from logprobe.text.grammar import Grammar, Matcher
+from logprobe.text.replies.constraint import AnswerMatcher
 from logprobe.text.transcript import OutputText, Stops
 
 # Dividing by less would only overflow on the way to the same token.
@@ -78,14 +80,10 @@ class CheckedOptions:
         )
         self.allowed = self._mask()
         self.banned_sequences = self._bad_words()
-        self.matcher = None
-        if grammar := options.grammar:
-            most = limits.max_grammar_bytes
-            at_most(grammar.field, grammar.size(most), most, "max-grammar-bytes")
-            self.matcher = model.grammars.compile(grammar, limits.max_grammar_fuel, keep_grammar)
         self._hidden = model.vocabulary.special if options.skip_special_tokens else frozenset()
         if options.shown_tokens:
             self._hidden -= {model.tokenizer.id_of(token) for token in options.shown_tokens}
+        self.matcher = self._matcher(options.grammar, keep_grammar) if options.grammar else None
         stops = () if options.use_beam_search else options.stop
         matched = self._hidden if options.stops_see_special_tokens else frozenset()
         self._stops = Stops.of(stops, model.vocabulary, matched)
@@ -95,6 +93,22 @@ class CheckedOptions:
         other = copy.copy(self)
         other.options = replace(self.options, seed=seed)
         return other
+
+    def _matcher(self, grammar: Grammar, keep: bool) -> Matcher | AnswerMatcher:
+        model, layout, limits = self.model, self.options.layout, self.settings.limits
+        most = limits.max_grammar_bytes
+        at_most(grammar.field, grammar.size(most), most, "max-grammar-bytes")
+        matcher = model.grammars.compile(grammar, limits.max_grammar_fuel, keep)
+        if not (layout and layout.reasoning) or layout.start == "answer":
+            return matcher
+        # A pattern that spells the reasoning's opening describes the whole reply.
+        spelled = grammar.kind != "json" and layout.reasoning.opening in str(grammar.source)
+        if layout.start == "opening" and (spelled or not layout.may_reason):
+            return matcher
+        answer = replace(layout, calls=None)
+        return AnswerMatcher.around(
+            matcher, answer, model.tokenizer, model.vocabulary, self._hidden
+        )
 
     def _sampling(self) -> SamplerSettings:
         options, values = self.options, dict[str, Any]()
@@ -249,6 +263,7 @@ class CheckedOptions:
             self._hidden,
             options.include_stop_str_in_output,
             options.show_stop_token,
+            options.layout,
         )
 
 

@@ -11,12 +11,13 @@ from itertools import accumulate, compress
 from typing import TypeVar
 
 from logprobe.errors import RequestError
-from logprobe.service.chat import Chat, chat_prompt, plain_message, render_chat, template_for
+from logprobe.service.chat import Chat, chat_prompt, render_chat, template_for
 from logprobe.service.continuations import Input, TokenizedChoices, opening_id, shared_length
 from logprobe.service.loading.model import ServedModel
 from logprobe.service.prompts import Prompt, check_ids, make_prompt
 from logprobe.service.service import Service
 from logprobe.service.settings import Settings
+from logprobe.text.history import text_of
 from logprobe.text.pieces import Span
 from logprobe.text.template import GENERATION_MARK, Message
 
@@ -120,8 +121,7 @@ def _turn_start(
     # The generation prompt can end in more than a finished turn begins with, such as <think>.
     start = len(os.path.commonprefix([opened, closed]))  # noqa: RUF071 (They are no paths.)
     asked, answer = (
-        plain_message(message)["content"].strip()
-        for message in (before.messages[-1], chat.messages[number])
+        text_of(message).strip() for message in (before.messages[-1], chat.messages[number])
     )
     if asked and opened.rfind(asked) + len(asked) > start:
         raise _unclear(model)

@@ -27,7 +27,8 @@ class JobStats:
     def add(self, update: Update) -> None:
         self.generated_tokens += len(update.token_ids)
         scores = update.scores, update.prompt_scores, update.other_scores
-        arrays = (*scores, update.states, update.routes, update.kl, *update.kept)
+        kept = *update.kept, *update.kept_logprobs
+        arrays = (*scores, update.states, update.routes, update.kl, *kept)
         self.result_bytes += sum(each.nbytes for each in arrays if each is not None)
         if times := update.timeline:
             self.started = min(filter(None, (self.started, times.started)), default=None)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from logprobe.service.settings import LogprobsMode
 from logprobe.text.grammar import Grammar
+from logprobe.text.replies.formats import Layout
 
 
 def _between(low: float, high: float) -> Any:
@@ -59,6 +60,7 @@ class Options(SamplingOptions):
     priority: int = 0
     cache_salt: str | None = None
     grammar: Grammar | None = None
+    layout: Layout | None = None  # If it has reasoning, the grammar and the stops wait for its end.
     logits_processors: Sequence[str | Mapping[str, Any]] = ()
 
     # How an interface fills in what is left out, and treats special tokens.

@@ -1,8 +1,9 @@
 """Rewards, classes and embeddings: which positions a head reads, and what is made of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -124,6 +125,7 @@ def pair_prompt(
     document: str,
     limit: int | None,
     side: Side | None,
+    variables: Mapping[str, Any] | None = None,
 ) -> Prompt:
     """Makes a reranker's prompt.
 
@@ -132,7 +134,7 @@ def pair_prompt(
 
     def prompt(text: str, most: int | None) -> Prompt:
         turns = [{"role": "user", "content": query}, {"role": "assistant", "content": text}]
-        chat = Chat(turns, add_generation_prompt=False)
+        chat = Chat(turns, add_generation_prompt=False, variables=variables or {})
         return replace(conversation_prompt(model, settings, chat, most, side), field=field)
 
     if limit is None or not model.templates:

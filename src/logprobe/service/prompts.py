@@ -181,13 +181,19 @@ def tokenized(
     return Prompt(field, ids)
 
 
-def detokenized(model: ServedModel, limits: Limits, field: str, ids: list[int]) -> str:
-    """The text of ids, special tokens included."""
-    check_ids(model, field, ids)
+def check_decodable(model: ServedModel, limits: Limits, field: str, *batch: list[int]) -> None:
+    """Refuses lists of ids that have a bad one, or too long a text together."""
+    for ids in batch:
+        check_ids(model, field, ids)
     # The library needs about as much memory for each token as for sixteen bytes of text.
     most, pieces = limits.max_prompt_characters, model.vocabulary.pieces
-    if sum(len(pieces[token]) + 16 for token in ids) > 8 * most:
+    if sum(len(pieces[token]) + 16 for ids in batch for token in ids) > 8 * most:
         raise over_limit(field, "characters", most, "max-prompt-characters")
+
+
+def detokenized(model: ServedModel, limits: Limits, field: str, ids: list[int]) -> str:
+    """The text of ids, special tokens included."""
+    check_decodable(model, limits, field, ids)
     return model.tokenizer.decode(ids)
 
 

@@ -97,6 +97,13 @@ class Service:
         candidates = [
             model for model in (*self.models, *self.adapters.values()) if name in model.names
         ]
+        if not candidates and name and ":" in name:  # SGLang's clients write BASE:ADAPTER.
+            candidates = [
+                view
+                for own, view in self.adapters.items()
+                if name in (f"{base}:{own}" for base in self.models[view.model_id].names)
+                or name == f"default:{own}"
+            ]
         if not candidates and name not in (None, "", "default"):
             served = ", ".join([*(model.name for model in self.models), *self.adapters])
             raise NotFoundError(

@@ -28,7 +28,6 @@ class Grammar:
     field: str  # For errors.
     whitespace: str | None = None  # A pattern for the space between JSON's tokens; "" for none.
     closed_objects: bool = False
-    after_token: int | None = None  # The output is free up to this token.
 
     def size(self, most: int) -> int:
         """The grammar's size in bytes. Of one that is plainly over `most`, it is only estimated."""
@@ -44,7 +43,7 @@ class Matcher:
         self, make: Callable[[], "LLMatcher"], grammar: Grammar, ends: Sequence[int], size: int
     ) -> None:
         self._make, self._grammar, self._ends, self._size = make, grammar, ends, size
-        self._waiting = grammar.after_token is not None
+        self.words = (size + 31) // 32  # Of a mask.
 
     @cached_property
     def _matcher(self) -> "LLMatcher":
@@ -55,21 +54,15 @@ class Matcher:
         return Matcher(self._make, self._grammar, self._ends, self._size)
 
     def allowed(self) -> Bitmask:
-        words = (self._size + 31) // 32
-        if self._waiting:
-            return np.full(words, 0xFFFFFFFF, np.uint32)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self.words]
         if self._matcher.is_error():
             raise RequestError(self._grammar.field, _first_lines(self._matcher.get_error()))
         return mask
 
     def advance(self, token: int) -> bool:
-        if self._waiting:
-            self._waiting = token != self._grammar.after_token
-        elif token in self._ends:
+        if token in self._ends:
             return True
-        else:
-            self._matcher.consume_token(token)
+        self._matcher.consume_token(token)
         return False
 
 

@@ -73,6 +73,15 @@ def _compile(source: str) -> jinja2.Template:
     return template
 
 
+@lru_cache(maxsize=32)
+def template_variables(source: str) -> frozenset[str]:
+    """The names that a template's code mentions, as opposed to its text."""
+    try:
+        return frozenset(name.name for name in _ENVIRONMENT.parse(source).find_all(nodes.Name))
+    except (jinja2.TemplateError, RecursionError):
+        return frozenset()
+
+
 def find_templates(folder: Path, config: Mapping[str, Any], override: str | None) -> dict[str, str]:
     """A model's templates by name. `override` is a file, or a template itself."""
     if override is not None:

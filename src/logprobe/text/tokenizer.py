@@ -140,8 +140,8 @@ class Tokenizer:
         frame = self.frame(add_special_tokens)
         return frame.around(ids), [0] * len(frame.opening) + starts + ends[-1:] * len(frame.closing)
 
-    def decode(self, ids: list[int]) -> str:
-        return self.backend.decode(ids, skip_special_tokens=False)
+    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def _tokens(self, text: str, most: float = math.inf) -> Iterator[int]:
         lists = (piece.ids for piece in self._pieces(text, most))

@@ -2,12 +2,14 @@
 
 import codecs
 import re
-import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from logprobe.text.markers import partial_match
+from logprobe.text.replies.formats import Layout
+from logprobe.text.replies.parser import ReplyParser
 from logprobe.text.vocabulary import Vocabulary
 
 _PLACEHOLDER = re.compile("[\ud800-\udfff]")
@@ -57,14 +59,6 @@ def decode_prompt(vocabulary: Vocabulary, ids: list[int]) -> tuple[str, list[int
     return whole, offsets
 
 
-def partial_match(text: str, marker: str, most: int = sys.maxsize) -> int:
-    """The length of the longest end of `text` that could grow into `marker`."""
-    start = text.find(marker[0], max(0, len(text) - min(len(marker) - 1, most)))
-    while start >= 0 and not marker.startswith(text[start:]):
-        start = text.find(marker[0], start + 1)
-    return 0 if start < 0 else len(text) - start
-
-
 @dataclass(frozen=True)
 class Stops:
     """Stop strings, in the form in which an output is searched for them.
@@ -105,7 +99,9 @@ class OutputText:
         hidden: frozenset[int],
         keep_stop: bool,
         show_stop_token: bool,
+        layout: Layout | None = None,
     ) -> None:
+        """Begins an output. With the `layout` of a reply, stops wait for its answer."""
         self._decoder = Decoder(vocabulary)
         for token in prompt[-3:]:  # The prompt may end inside a character.
             self._decoder.push(token)
@@ -119,6 +115,12 @@ class OutputText:
         self._held = ""  # It may be the start of a stop string.
         self._partial = [0] * len(self._stops)
         self._offsets: list[int] = []
+        reasoning = layout.reasoning if layout and self._stops else None
+        self._reply = ReplyParser(layout) if layout and reasoning else None
+        # One that has the reasoning's end in it is meant for the reasoning.
+        self._waiting = {
+            stop for stop in self._stops if reasoning and reasoning.closing not in stop
+        }
 
     def add(self, token: int, may_stop: bool) -> str | None:
         new = self._decode(token, shown=token not in self._hidden)
@@ -129,12 +131,12 @@ class OutputText:
             self._settled.append(new)
             return None
         text = self._held + new
+        answer, matches = self._answer_start(new, len(text)), []
+        for stop in self._stops:
+            first = max(answer if stop in self._waiting else 0, len(self._held) - len(stop) + 1)
+            if (start := text.find(stop, first)) >= 0:
+                matches.append((start + len(stop), start, stop))
         # The match that ends first wins, so the result does not depend on the tokens' borders.
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
-        ]
         if matches and may_stop:
             end, start, stop = min(matches)
             self._held, self._stopped = text[: end if self._keep_stop else start], True
@@ -146,6 +148,15 @@ class OutputText:
         self._settled.append(text[:cut])
         self._held = text[cut:]
         return None
+
+    def _answer_start(self, new: str, length: int) -> int:
+        """How many of the last `length` characters come before the answer."""
+        if not (reply := self._reply):
+            return 0
+        reply.feed(new)
+        if reply.answer_start is None:  # Until a reply has opened its reasoning, it may have none.
+            return 0 if reply.section == "opening" and not reply.has_reasoned else length
+        return max(0, reply.answer_start - (self._decoder.length - length))
 
     def add_stop_token(self, token: int) -> None:
         shown = self._keep_stop and (self._show_stop_token or token not in self._hidden)

@@ -77,12 +77,21 @@ class Vocabulary:
             for text, piece in zip(self.texts, self.pieces, strict=True)
         ]
         self.keys = self._distinct(spellings)
+        self._overrunning: dict[tuple[str, str], list[int]] = {}
 
     @cached_property
     def word_starts(self) -> list[int]:
         """The tokens that begin with a space, or take in the space before them."""
         pieces = enumerate(self.pieces)
         return [t for t, piece in pieces if piece.startswith(b" ") or t in self._stripping]
+
+    def overrunning(self, held: str, marker: str) -> list[int]:
+        """The tokens that end a marker and go on behind it, after a start of it that is `held`."""
+        if (held, marker) not in self._overrunning:
+            start, whole = held.encode(), marker.encode()
+            found = [t for t, piece in enumerate(self.pieces) if whole in (start + piece)[:-1]]
+            self._overrunning[held, marker] = found
+        return self._overrunning[held, marker]
 
     def _distinct(self, spellings: list[str]) -> list[str]:
         """Labels that can key a map. In a clash, a byte token gives way to an ordinary one."""

@@ -101,18 +101,29 @@ def _as_inputs(value: Any, name: str) -> list[Input]:
     return [as_input(each, name) for each in value]
 
 
+def choice_scores(
+    runtime: Runtime, groups: list[TokenizedChoices], detail: Detail, field: str, **options: Any
+) -> Work[list[list[Score]]]:
+    """Scores the choices of each of some contexts, all in one job."""
+    maker = runtime.maker(detail)
+
+    def finish(found: list[TokenScores]) -> list[list[Score]]:
+        rest = iter(found)
+        return [
+            [maker.ending(Score, ids, next(rest), overlap=own.overlap) for ids in own.sequences]
+            for own in groups
+        ]
+
+    sequences = ((ids, own.first_scored) for own in groups for ids in own.sequences)
+    return runtime.scores(sequences, detail, field, **options).then(finish)
+
+
 def _choice_scores(
     runtime: Runtime, choices: TokenizedChoices, detail: Detail, field: str, context_field: str
 ) -> Work[list[Score]]:
-    first, sequences, maker = choices.first_scored, choices.sequences, runtime.maker(detail)
     # If the two are too long together, the longer one is at fault.
-    longer = field if max(map(len, sequences)) > 2 * first else context_field
-    return runtime.scores(((ids, first) for ids in sequences), detail, longer).then(
-        lambda found: [
-            maker.ending(Score, ids, own, overlap=choices.overlap)
-            for ids, own in zip(sequences, found, strict=True)
-        ]
-    )
+    longer = field if max(map(len, choices.sequences)) > 2 * choices.first_scored else context_field
+    return choice_scores(runtime, [choices], detail, longer).then(lambda found: found[0])
 
 
 @dataclass(kw_only=True)

@@ -111,6 +111,10 @@ class LogitsHead:
         raw = self._logits_of([sample_row.slot for sample_row in sample_rows])
         processed = raw.clone()
         tokens = sample(self._kernels, processed, sample_rows)
+        for row, sample_row in enumerate(sample_rows):
+            if (kept := sample_row.kept) is not None and sample_row.kept_logprobs is not None:
+                values = self._logprobs(processed[row : row + 1], tokens.new_zeros(1)).cpu().numpy()
+                sample_row.kept_logprobs[: kept[0]] = values[0, kept[1 : kept[0] + 1]]
         for spec, members in _by_spec(
             [(d.spec, row) for row, d in enumerate(sample_rows) if d.spec]
         ):

@@ -13,7 +13,7 @@ from logprobe.models.adapters import StoredAdapter
 from logprobe.server.admin.base import CONTROL, ControlBody, success
 from logprobe.server.http.context import Call
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Json
+from logprobe.server.http.schemas import Json, Unread
 from logprobe.service.control.updates import as_request_errors
 
 router = Router("Adapters", CONTROL, admin=True)
@@ -22,7 +22,7 @@ _COPIES = 8  # While an adapter is read, widened and packed, it takes up to so m
 
 
 class AdapterName(ControlBody):
-    ignored = frozenset({"pinned", "lora_int_id"})
+    unread = Unread(harmless=("pinned", "lora_int_id", "lora_id", "is_3d_lora_weight"))
     lora_name: str = Field(min_length=1)
 
 
@@ -34,7 +34,8 @@ class AdapterBody(AdapterName):
 @router.post("/load_lora_adapter", body=AdapterBody, example=_EXAMPLE)
 def load(call: Call, body: AdapterBody) -> Json:
     """Load a PEFT adapter, which requests then choose by its name."""
-    call.control.load_adapter(body.target(call), body.lora_name, body.lora_path, body.load_inplace)
+    replacing = body.load_inplace or call.settings.replace_adapters
+    call.control.load_adapter(body.target(call), body.lora_name, body.lora_path, replacing)
     return success(f"The adapter {body.lora_name} is loaded.")
 
 

@@ -1,10 +1,10 @@
 """What the control routes share."""
 
 from logprobe.errors import RequestError
-from logprobe.server.dialects.openai.errors import shape
+from logprobe.server.dialects.reply_parts import openai_error
 from logprobe.server.http.context import Call
 from logprobe.server.http.replies import ErrorFormat
-from logprobe.server.http.schemas import Body, Json
+from logprobe.server.http.schemas import Body, Json, Unread
 from logprobe.service.loading.model import ServedModel
 
 
@@ -13,7 +13,7 @@ def _shape(error: RequestError) -> Json:
 
     SGLang's clients read `success` and `message`, and vLLM's read `error`.
     """
-    return {"success": False, "message": str(error)} | shape(error)
+    return {"success": False, "message": str(error)} | openai_error(error)
 
 
 CONTROL = ErrorFormat(_shape)
@@ -28,6 +28,7 @@ def named_model(call: Call, name: str | None = None) -> ServedModel:
 
 
 class ControlBody(Body):
+    unread = Unread(harmless=("rid", "http_worker_ipc", "control_id", "torch_empty_cache"))
     model: str | None = None
 
     def target(self, call: Call) -> ServedModel:

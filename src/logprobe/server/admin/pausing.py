@@ -7,14 +7,14 @@ from starlette.responses import Response
 from logprobe.server.admin.base import CONTROL, ControlBody, named_model
 from logprobe.server.http.context import Call
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, Json, Texts
+from logprobe.server.http.schemas import Body, Json, Texts, Unread
 from logprobe.service.control.control import PauseMode
 
 router = Router("Pausing", CONTROL, admin=True)
 
 
 class PauseQuery(ControlBody):
-    ignored = frozenset({"level", "clear_cache"})
+    unread = Unread(harmless=("level", "clear_cache"))
     mode: PauseMode = "abort"
     wait_for_inflight_requests: bool = False
 

@@ -14,16 +14,21 @@ from logprobe.formats.tensors import FLOATS, StoredTensor
 from logprobe.server.admin.base import CONTROL, ControlBody, named_model, success
 from logprobe.server.http.context import Call
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import IdLists, Json, Texts
+from logprobe.server.http.schemas import IdLists, Json, Texts, Unread
 from logprobe.service.control.broadcast import DTYPES
 from logprobe.service.control.updates import as_request_errors
 
 router = Router("Weight updates", CONTROL, admin=True)
+_OF_THE_TARGET = {"selector": ("all", "target")}  # There is no draft model to update.
 
 
 class UpdateFields(ControlBody):
-    # An update always makes the old cache unreachable.
-    ignored = frozenset({"flush_cache", "is_async", "torch_empty_cache", "recapture_cuda_graph"})
+    unread = Unread(
+        # An update always makes the old cache unreachable.
+        harmless=("flush_cache", "is_async", "recapture_cuda_graph", "token_step", "keep_pause"),
+        refused=("manifest",),
+        neutral=_OF_THE_TARGET,
+    )
     weight_version: str | int | None = None
     abort_all_requests: bool = False
     load_format: Literal["auto", "safetensors", "pt"] = "auto"
@@ -105,12 +110,34 @@ _WAYS = (
     "Pickles are never read: use /update_weights_from_disk, /update_weights_from_safetensors "
     "or /update_weights_from_distributed"
 )
+_OTHER_WAYS = ("update_info", "serialized_named_tensors")
+_UNSUPPORTED = f"this way of sending weights is not supported. {_WAYS}"
 
 
-@router.post("/update_weights_from_tensor", "/update_weights", "/init_weight_transfer_engine")
+@router.post("/update_weights_from_tensor", "/init_weight_transfer_engine")
 def unsupported(call: Call) -> Json:
     """Always refused: pickled tensors and vLLM's own transport."""
-    raise RequestError(None, f"this way of sending weights is not supported. {_WAYS}")
+    raise RequestError(None, _UNSUPPORTED)
+
+
+class FolderBody(ControlBody):
+    unread = Unread(
+        harmless=("load_format", "finished"),  # They go with LMDeploy's pickles.
+        refused=_OTHER_WAYS,
+        reasons=dict.fromkeys(_OTHER_WAYS, _UNSUPPORTED),
+    )
+    weight_dir: str | None = None
+    weight_version: str | int | None = None
+
+
+@router.post("/update_weights", body=FolderBody, example={"weight_dir": "checkpoints/step-100"})
+def from_folder(call: Call, body: FolderBody) -> Json:
+    """prime-rl's name for /update_weights_from_disk. Other bodies are refused."""
+    if body.weight_dir is None:
+        raise RequestError("weight_dir", f"it is needed. {_WAYS}")
+    return from_disk(
+        call, DiskBody(model_path=body.weight_dir, **body.pick("model", "weight_version"))
+    )
 
 
 class GroupName(ControlBody):
@@ -153,6 +180,9 @@ def leave_group(call: Call, body: GroupName) -> Json:
 
 
 class BroadcastBody(UpdateFields, GroupName):
+    unread = Unread(
+        harmless=("finished",),  # LMDeploy's. Each call is applied as it ends.
+    )
     names: Texts
     dtypes: Texts
     shapes: IdLists
@@ -185,8 +215,12 @@ def from_distributed(call: Call, body: BroadcastBody) -> Json:
     return success("The tensors are received.", weight_version=call.service.version(model))
 
 
-@router.post("/begin_weight_update", body=ControlBody, example={})
-def begin(call: Call, body: ControlBody) -> Json:
+class BeginBody(ControlBody):
+    unread = Unread(neutral=_OF_THE_TARGET)
+
+
+@router.post("/begin_weight_update", body=BeginBody, example={})
+def begin(call: Call, body: BeginBody) -> Json:
     """Hold broadcasts back until /end_weight_update."""
     call.control.updater(body.target(call)).begin()
     return success("The update is begun.")

@@ -20,7 +20,7 @@ from logprobe.server.dialects.reply_parts import refuse_aborted
 from logprobe.server.http.context import Call
 from logprobe.server.http.replies import ErrorFormat, PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, IdLists, Ids, Many
+from logprobe.server.http.schemas import Body, IdLists, Ids, Many, each
 from logprobe.server.http.writing import Reply
 from logprobe.service.options import Options
 from logprobe.service.prompts import Prompt
@@ -67,11 +67,7 @@ def _safetensors(columns: Mapping[str, tuple[str, Sequence[NDArray[Any]]]], vers
 def _each(options: Options, body: BulkBody) -> Iterator[Options]:
     """The options of each sequence."""
     count = len(body.input_ids)
-    starts = body.start if isinstance(body.start, list) else [body.start] * count
-    rows = [None] * count if body.token_ids is None else body.token_ids
-    for field, given in (("start", starts), ("token_ids", rows)):
-        if len(given) != count:
-            raise RequestError(field, f"it has {len(given)} values for {count} sequences")
+    starts, rows = each("start", body.start, count), each("token_ids", body.token_ids, count)
     from_start = cache(lambda start: replace(options, first_scored=start))
     for ids, start, own in zip(body.input_ids, starts, rows, strict=True):
         if start > len(ids) > 0:

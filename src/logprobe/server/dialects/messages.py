@@ -1,10 +1,10 @@
 """The body fields of every route that renders a conversation."""
 
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from logprobe.server.http.schemas import Body, Json, Many
+from logprobe.server.http.schemas import Body, Json, Many, Unread
 from logprobe.service.chat import Chat
 
 
@@ -13,6 +13,38 @@ class Message(BaseModel):
     role: str
     content: str | Many[Json | str] | None = None
     tool_calls: Many[Json] | None = None
+
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class ReasoningSwitch(Body):
+    """OpenAI's `reasoning` object, and SGLang's `reasoning` and `thinking`."""
+
+    unread = Unread(
+        harmless=(
+            "summary",
+            "generate_summary",
+        ),  # The whole reasoning is given in a summary's place.
+        refused=("budget_tokens", "max_tokens", "exclude", "experimental"),
+        neutral={"context": ("auto",), "mode": ("standard",)},
+    )
+    effort: Effort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
+
+    def is_on(self) -> bool | None:
+        return self.enabled if self.type is None else self.type != "disabled"
+
+
+def thinking_variables(effort: Effort | None, enabled: bool | None, given: Json) -> Json:
+    """The template's variables for a request's switches. Its own `enable_thinking` comes first."""
+    variables: Json = {} if effort is None else {"reasoning_effort": effort}
+    if enabled is None and effort is not None:
+        enabled = effort != "none"
+    if enabled is not None:
+        variables["enable_thinking"] = given.get("enable_thinking", enabled)
+    return variables
 
 
 class TemplateFields(Body):
@@ -35,7 +67,25 @@ class TemplateFields(Body):
             [message.model_dump(exclude_none=True) for message in messages],
             generating and not self.continue_final_message if opens is None else opens,
             self.continue_final_message,
-            self.tools,
+            self.tools or None,
             self.chat_template,
             self.chat_template_kwargs | variables,
         )
+
+
+class ThinkingFields(TemplateFields):
+    """The template's fields, and each upstream's way to turn reasoning on or off."""
+
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    reasoning: ReasoningSwitch | None = None
+    thinking: ReasoningSwitch | None = None
+
+    def asked(self, messages: list[Message]) -> Chat:
+        """Builds the `Chat` that a model is to answer."""
+        effort, enabled = self.reasoning_effort, self.enable_thinking
+        for switch in filter(None, (self.reasoning, self.thinking)):
+            effort = switch.effort or effort
+            enabled = enabled if switch.is_on() is None else switch.is_on()
+        variables = thinking_variables(effort, enabled, self.chat_template_kwargs)
+        return self.chat(messages, generating=True, **variables)

@@ -3,7 +3,9 @@
 import base64
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
+from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
 
@@ -31,6 +33,13 @@ def installed_version() -> str:
 def error_type(error: RequestError) -> str:
     """The `type` of an error in SGLang's, LMDeploy's and FastDeploy's shapes."""
     return "invalid_request_error" if error.status < 500 else "internal_error"
+
+
+def openai_error(error: RequestError) -> Json:
+    kind = HTTPStatus(error.status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.field, "code": error.status}
+    }
 
 
 def finite(values: Floats) -> Floats:
@@ -69,6 +78,14 @@ def refuse_aborted(updates: Sequence[Update]) -> None:
         raise UnavailableError(None, "the request was aborted: send it again")
 
 
+def some_tokens(update: Update, kept: slice) -> Update:
+    """Cuts an update's tokens, with their scores and offsets. Its text stays whole."""
+    scores = None if update.scores is None else update.scores[kept]
+    return replace(
+        update, token_ids=update.token_ids[kept], offsets=update.offsets[kept], scores=scores
+    )
+
+
 def provenance(update: Update) -> Json:
     """What it takes to get a choice again: its seed, and the weights behind each of its tokens."""
     spans = [{"version": name, "start": start, "end": end} for name, start, end in update.versions]
@@ -100,7 +117,9 @@ class Usage:
         self._cached[update.index] = update.cached_tokens
 
     def of_choice(self, index: int) -> Json:
-        return _usage(self._lengths[index // self._n], self._generated[index], self._cached[index])
+        return completion_usage(
+            self._lengths[index // self._n], self._generated[index], self._cached[index]
+        )
 
     def total(self, updates: Sequence[Update] = ()) -> Json:
         for update in updates:
@@ -108,14 +127,25 @@ class Usage:
         # One sample computes the prompt for the others, so only its hits were saved.
         n, cached = self._n, self._cached
         saved = sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
-        return _usage(sum(self._lengths), sum(self._generated), saved)
+        return completion_usage(sum(self._lengths), sum(self._generated), saved)
 
 
-def _usage(prompt: int, completion: int, cached: int) -> Json:
+def completion_usage(prompt: int, completion: int, cached: int) -> Json:
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
         "completion_tokens_details": None,
+    }
+
+
+def token_usage(prompt: int, cached: int, output: int, reasoning: int) -> Json:
+    """Usage as responses and decisions have it. All that is computed is written to the cache."""
+    return {
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": prompt - cached},
+        "output_tokens": output,
+        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "total_tokens": prompt + output,
     }

@@ -57,12 +57,25 @@ def _score(body: Json) -> str:
     return "/score" if body.keys() & {"text_1", "queries", "data_1"} else "/v1/score"
 
 
+def _decisions(body: Json) -> str:
+    questions = body.get("questions")
+    first = questions[0] if isinstance(questions, list) and questions else None
+    is_sglang = isinstance(first, dict) and first.keys() & {"id", "question"}
+    return "/sglang/v1/decisions" if is_sglang else "/v1/decisions"
+
+
+def _rerank(body: Json) -> str:
+    return "/sglang/v1/rerank" if "instruct" in body else "/rerank"
+
+
 # For each path: the route that documents it, and the rule that picks the one to serve it.
 _RULES: dict[str, tuple[str, Callable[[Json], str]]] = {
     "/generate": ("/sglang/generate", _generate),
     "/abort_request": ("/abort_request", _abort),
     "/classify": ("/classify", _classify),
     "/v1/score": ("/v1/score", _score),
+    "/v1/decisions": ("/v1/decisions", _decisions),
+    "/v1/rerank": ("/rerank", _rerank),
 }
 
 

@@ -44,4 +44,5 @@ class Call(ServerState):
 
     headers: Mapping[str, str]
     query: QueryParams
+    path: Mapping[str, str]  # The values in the path, for a route that has some.
     address: tuple[str, int]  # The server's own end of the connection.

@@ -74,11 +74,13 @@ class PendingReply:
     events: Callable[[Update], Iterable[Json]] | None = None
     closing: Callable[[], Iterable[Json]] = tuple
     headers: Mapping[str, str] = field(default_factory=dict)
+    # For a stream whose events are named by their `type`: makes an error such an event.
+    typed_error: Callable[[Json], Json] | None = None
 
 
-def _frames(events: Iterable[Json]) -> Iterator[bytes]:
+def _frames(events: Iterable[Json], named: bool) -> Iterator[bytes]:
     for event in events:
-        yield b"data: "
+        yield f"event: {event['type']}\ndata: ".encode() if named else b"data: "
         yield from pieces(event)
         yield b"\n\n"
 
@@ -151,19 +153,21 @@ class JobResponse(Response):
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
         ]
-        begun, last = False, b""
+        begun, last, typed_error = False, b"", self._pending.typed_error
+        named = typed_error is not None
         try:
             async for updates in self._batches():
                 if updates and not begun:
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
                     begun = True
-                frames = _frames(event for update in updates for event in events(update))
+                frames = _frames((event for update in updates for event in events(update)), named)
                 await send_chunks(in_chunks(frames), send, gone, _is_quick(updates))
-            await send_chunks(in_chunks(_frames(self._pending.closing())), send, gone)
+            await send_chunks(in_chunks(_frames(self._pending.closing(), named)), send, gone)
         except Exception as error:
             if not begun:
                 return self._errors.respond(error)
             _, problem = self._errors.body(error)
-            last = b"".join(_frames([problem if "error" in problem else {"error": problem}]))
+            problem = problem if "error" in problem else {"error": problem}
+            last = b"".join(_frames([typed_error(problem) if typed_error else problem], named))
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
         return None

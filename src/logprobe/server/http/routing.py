@@ -48,6 +48,7 @@ class Route:
             **vars(request.app.state.server),
             headers=request.headers,
             query=request.query_params,
+            path=request.path_params,
             address=request.scope["server"],
         )
         if self.methods == ["GET"]:  # These only read, and must answer while all threads are busy.
@@ -89,7 +90,10 @@ class Route:
         try:
             data = parse_body(content, call.service.settings.limits) if self.body else None
             route = self.choose(data) if self.choose else self
-            arguments = [route.body.parse(data)] if route.body else []
+            try:
+                arguments = [route.body.parse(data)] if route.body else []
+            except RequestError as error:  # It names the client's own field, not the service's.
+                return ErrorFormat(route.errors.shape).respond(error)
             del data
             result = route.handler(call, *arguments)
             if not isinstance(result, PendingReply):

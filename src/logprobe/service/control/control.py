@@ -81,9 +81,8 @@ class Control:
             if any(name in each.names for each in service.models) or (
                 name in service.adapters and not replacing
             ):
-                raise RequestError(
-                    "lora_name", f"{name} is taken; load_inplace replaces an adapter"
-                )
+                ways = "load_inplace, or a server with --lora-load-inplace,"
+                raise RequestError("lora_name", f"{name} is taken; {ways} replaces an adapter")
             with as_request_errors():
                 adapted = with_adapter(
                     model, name, source, version, service.backend, self.updater(model).has_updated

@@ -9,13 +9,14 @@ from pydantic import Field
 from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.program.scores import Scores
+from logprobe.server.dialects.common_fields import MEDIA_SETTINGS, NGRAM_STOPS
 from logprobe.server.dialects.lmdeploy.errors import LMDEPLOY
-from logprobe.server.dialects.reply_parts import finite, provenance
+from logprobe.server.dialects.reply_parts import finite, provenance, some_tokens
 from logprobe.server.http.context import Call
 from logprobe.server.http.lazy_json import JsonList, rows
 from logprobe.server.http.replies import PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, Ids, Json, Texts
+from logprobe.server.http.schemas import Body, Ids, Json, Texts, Unread
 from logprobe.service.options import Options
 from logprobe.service.prompts import make_prompt
 from logprobe.service.settings import LogprobsMode
@@ -29,14 +30,9 @@ def session_name(session_id: int) -> str:
 
 
 class SessionBody(Body):
-    ignored = frozenset({"spaces_between_special_tokens", "media_io_kwargs", "mm_processor_kwargs"})
-    unsupported = frozenset(
-        {
-            "image_data",
-            "return_routed_experts",
-            "repetition_ngram_size",
-            "repetition_ngram_threshold",
-        }
+    unread = Unread(
+        harmless=(*MEDIA_SETTINGS, "spaces_between_special_tokens"),
+        refused=(*NGRAM_STOPS, "image_data", "return_routed_experts"),
     )
     model: str | None = None
     prompt: str | None = None
@@ -76,10 +72,13 @@ class SessionBody(Body):
         sampling = self.sampling_options()
         if self.ignore_eos:
             sampling["stop_token_ids"] = ()
+        most = 128
+        if self.max_tokens and self.max_tokens > 0:  # LMDeploy shortens it to fit, as a default.
+            most, sampling["max_tokens"] = self.max_tokens, None
         return Options(
             **sampling,
             **self.pick("stream", "logprobs_mode", "cache_salt"),
-            default_max_tokens=128,
+            default_max_tokens=most,
             stops_see_special_tokens=True,
             show_stop_token=True,
             logprobs=self.top_logprobs_num if self.return_logprob else None,
@@ -101,11 +100,6 @@ def _pairs(side: str, ids: Sequence[int], scores: Scores | None) -> Json:
         if width := scores.top_ids.shape[1]:
             tops = rows(len(scores), width, lambda part: _top_pairs(scores[part]))
     return {f"{side}_token_logprobs": own or None, f"{side}_top_logprobs": tops or None}
-
-
-def _rows(update: Update, kept: slice) -> Update:
-    scores = None if update.scores is None else update.scores[kept]
-    return replace(update, token_ids=update.token_ids[kept], scores=scores)
 
 
 class Session:
@@ -132,7 +126,7 @@ class Session:
     def _shown(self, update: Update) -> Update:
         """Leaves a stop token out of the ids and the logprobs, unless it is asked for."""
         hidden = isinstance(update.stop_reason, int) and not self._body.include_stop_str_in_output
-        return _rows(update, slice(-1)) if hidden else update
+        return some_tokens(update, slice(-1)) if hidden else update
 
     def _events(self, update: Update) -> Iterator[Json]:
         update = self._shown(update)
@@ -147,8 +141,10 @@ class Session:
                 text.removesuffix(self._model.vocabulary.texts[update.stop_reason] or ""),
             )
         if split or text or update.prompt_scores is not None:
-            yield self._chunk(replace(_rows(update, slice(split)), text=text, finish_reason=None))
-        closing = _rows(update, slice(split, None))
+            yield self._chunk(
+                replace(some_tokens(update, slice(split)), text=text, finish_reason=None)
+            )
+        closing = some_tokens(update, slice(split, None))
         yield self._chunk(replace(closing, text=update.text[len(text) :], prompt_scores=None))
 
     def _chunk(self, update: Update) -> Json:

@@ -1,5 +1,6 @@
-"""LMDeploy's routes for tokenizing, rewards and aborts."""
+"""LMDeploy's routes for tokenizing, perplexity, rewards and aborts."""
 
+import math
 import time
 import uuid
 
@@ -9,15 +10,16 @@ from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.server.dialects.lmdeploy.errors import LMDEPLOY
 from logprobe.server.dialects.lmdeploy.generate import session_name
-from logprobe.server.dialects.reply_parts import Usage, input_versions, states
+from logprobe.server.dialects.reply_parts import Usage, input_versions, refuse_aborted, states
 from logprobe.server.http.context import Call
 from logprobe.server.http.lazy_json import one_by_one, rows
 from logprobe.server.http.replies import PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, Inputs, Json, Texts, as_list
+from logprobe.server.http.schemas import Body, Ids, Inputs, Json, Texts, Unread, as_list
 from logprobe.service import pooling
 from logprobe.service.chat import Chat, render_chat
-from logprobe.service.prompts import Prompt, as_batch, tokenized
+from logprobe.service.options import Options
+from logprobe.service.prompts import Prompt, as_batch, make_prompt, tokenized
 
 router = Router("LMDeploy", LMDEPLOY)
 
@@ -47,8 +49,34 @@ def encode(call: Call, body: EncodeBody) -> Json:
     return {"input_ids": one_by_one(lists), "length": [len(ids) for ids in found]}
 
 
+class PerplexityBody(Body):
+    model: str | None = None
+    input: str | Ids
+    cache_salt: str | None = None
+
+
+@router.post("/get_ppl", body=PerplexityBody, example={"input": "Ice is cold"})
+def get_ppl(call: Call, body: PerplexityBody) -> PendingReply:
+    """The mean negative logprob of the tokens after the first: the log of the perplexity."""
+    model = call.service.model(body.model, "generate")
+    prompt = make_prompt(model, "input", body.input, doubles_bos=False)
+    if len(prompt.ids) < 2:
+        raise RequestError("input", "it needs two tokens or more, since a first one is not scored")
+    options = Options(
+        max_tokens=0, prompt_logprobs=0, logprobs_mode="raw_logprobs", cache_salt=body.cache_salt
+    )
+
+    def reply(updates: list[Update]) -> Json:
+        refuse_aborted(updates)
+        scores = updates[0].prompt_scores
+        assert scores is not None
+        return {"ppl": -math.fsum(scores.values.tolist()) / len(scores), **input_versions(updates)}
+
+    return PendingReply(call.service.generate(model, [(prompt, options)]), reply)
+
+
 class RewardInputBody(Body):
-    ignored = frozenset({"encoding_format", "dimensions", "user"})
+    unread = Unread(harmless=("encoding_format", "dimensions", "user"))
     model: str | None = None
     input: Inputs
 
@@ -81,7 +109,7 @@ def pool(call: Call, body: RewardInputBody) -> PendingReply:
 
 
 class AbortSessionBody(Body):
-    ignored = frozenset({"finished_reason", "abort_message"})
+    unread = Unread(harmless=("finished_reason", "abort_message"))
     session_id: int = -1
     abort_all: bool = False
 

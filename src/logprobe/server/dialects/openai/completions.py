@@ -12,7 +12,7 @@ from logprobe.server.dialects.openai.logprobs import CompletionLogprobs, id_name
 from logprobe.server.http.context import Call
 from logprobe.server.http.replies import PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Inputs, Json, Texts, as_list
+from logprobe.server.http.schemas import IdLists, Ids, Inputs, Json, Texts, as_list
 from logprobe.service.loading.model import ServedModel
 from logprobe.service.prompts import Prompt, as_batch, embedded_prompt, make_prompt
 
@@ -22,6 +22,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 class CompletionBody(TextFields):
     prompt: Inputs | None = None
+    prompt_token_ids: Ids | IdLists | None = None  # FastDeploy's. They take the prompt's place.
     prompt_embeds: str | Texts = []
     suffix: str | None = None
     add_special_tokens: bool = True
@@ -32,17 +33,18 @@ class CompletionBody(TextFields):
             raise RequestError(
                 "echo", "it cannot be combined with prompt_embeds, which have no text"
             )
-        if not (self.prompt or self.prompt_embeds):
+        field = "prompt_token_ids" if self.prompt_token_ids else "prompt"
+        given = self.prompt_token_ids or self.prompt
+        if not (given or any(as_list(self.prompt_embeds))):
             raise RequestError("prompt", "must not be empty")
-        reserved = _DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
-        truncation = self.truncation(model, reserved)
+        truncation = self.truncation(model, _DEFAULT_MAX_TOKENS)
         # Each is let go once it is decoded, since the text is nearly as large as its rows.
         encoded, self.prompt_embeds = deque(filter(None, as_list(self.prompt_embeds))), []
         while encoded:
             yield embedded_prompt(model, "prompt_embeds", encoded.popleft()).truncated(*truncation)
-        for value in as_batch(self.prompt) if self.prompt else ():
+        for value in as_batch(given) if given else ():
             yield make_prompt(
-                model, "prompt", value, self.add_special_tokens, *truncation, echoed=self.echo
+                model, field, value, self.add_special_tokens, *truncation, echoed=self.echo
             )
 
 
@@ -51,10 +53,10 @@ class Completion(Envelope):
     kind = chunk_kind = "text_completion"
 
     def __init__(self, call: Call, body: CompletionBody) -> None:
-        model = call.service.model(body.model, "generate")
+        model = body.served(call, "generate")
         if body.suffix is not None:
             raise RequestError("suffix", "is not supported")
-        if body.max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
+        if body.new_tokens == 0 and not body.echo and body.prompt_logprobs is None:
             raise RequestError("max_tokens", "0 needs echo or prompt_logprobs")
         echoed = body.logprobs if body.echo else None
         self._listed = body.prompt_logprobs
@@ -62,15 +64,17 @@ class Completion(Envelope):
             self._listed = echoed
         # One set of scores serves the echo and the list; -1 is the largest.
         tops = [top for top in (echoed, self._listed) if top is not None]
+        prompts = call.service.gather(body.prompts(model))
         options = body.text_options(
             call,
+            model,
+            prompts[0],
             default_max_tokens=_DEFAULT_MAX_TOKENS,
             logprobs=body.logprobs,
             prompt_logprobs=max(tops, key=lambda top: (top < 0, top), default=None),
             ranks=self._listed is not None,
         )
-        prompts = call.service.gather(body.prompts(model))
-        super().__init__(call, body, body, model, prompts, options)
+        super().__init__(call, body, model, prompts, options, body.routes_for_sglang(model))
         self._body = body
         self._name = id_name if body.tokens_as_ids(call) else model.vocabulary.keys.__getitem__
         self._echoed: dict[int, int] = {}  # The length of each choice's echo.

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from logprobe.engine import Update
 from logprobe.server.dialects.openai import kv_transfer
-from logprobe.server.dialects.openai.fields import SamplingFields, StreamFields, TextFields
+from logprobe.server.dialects.openai.fields import StreamFields
 from logprobe.server.dialects.reply_parts import (
     Usage,
-    first_routed_for_sglang,
     provenance,
     routes_for_sglang,
     routes_for_vllm,
@@ -36,20 +35,16 @@ class Envelope(ABC):
         self,
         call: Call,
         body: StreamFields,
-        sampling: SamplingFields,
         model: ServedModel,
         prompts: Sequence[Prompt],
         options: Options,
+        routes_for_sglang: bool = False,
     ) -> None:
-        first_routed, self._for_sglang = sampling.first_routed(call, model), False
-        has_experts = model.program.routes_per_token
-        if isinstance(sampling, TextFields) and sampling.return_routed_experts and has_experts:
-            first_routed = first_routed_for_sglang(sampling.routed_experts_start_len, prompts[0])
-            self._for_sglang = True
-        self.model, self.prompts = model, prompts
-        self.options = replace(options, first_routed=first_routed)
+        self.model, self.prompts, self.options = model, prompts, options
+        self._for_sglang = routes_for_sglang
         self._call, self._usage_options = call, body.usage_options(call)
         self.id, self._headers = body.identify(call, self.prefix)
+        self._names = body.names(self.id, len(prompts))
         self._transfer = body.kv_transfer_params
         self._created = int(time.time())
         self._begun: set[int] = set()
@@ -65,8 +60,7 @@ class Envelope(ABC):
             )
         others = replace(self.options, first_routed=None) if self._for_sglang else self.options
         items = [(self.prompts[0], self.options), *((p, others) for p in self.prompts[1:])]
-        names = [f"{self.id}-{number}" for number in range(len(items))]
-        job = self._call.service.generate(self.model, items, names, exclusive=False)
+        job = self._call.service.generate(self.model, items, self._names, exclusive=False)
         self._usage = Usage(self.prompts, self.options.n)
         events = self._events if self.options.stream else None
         return PendingReply(job, self._reply, events, self._closing, self._headers)

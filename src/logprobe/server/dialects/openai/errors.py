@@ -1,20 +1,9 @@
-"""OpenAI's error shape."""
+"""OpenAI's error shape, and vLLM's names for the service's fields."""
 
-from http import HTTPStatus
-
-from logprobe.errors import RequestError
+from logprobe.server.dialects.reply_parts import openai_error
 from logprobe.server.http.replies import ErrorFormat
-from logprobe.server.http.schemas import Json
-
-
-def shape(error: RequestError) -> Json:
-    kind = HTTPStatus(error.status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-    return {
-        "error": {"message": str(error), "type": kind, "param": error.field, "code": error.status}
-    }
-
 
 OPENAI = ErrorFormat(
-    shape,
+    openai_error,
     {"prompt_id_rows": "prompt_logprob_token_ids", "first_routed": "routed_experts_prompt_start"},
 )

@@ -1,77 +1,61 @@
 """The body fields that the generating routes share."""
 
 import uuid
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 from urllib.parse import quote
 
 from pydantic import ConfigDict, Field
 
 from logprobe.errors import RequestError
+from logprobe.models.heads import Task
+from logprobe.server.dialects.common_fields import (
+    BOOKKEEPING,
+    MEDIA_SETTINGS,
+    NGRAM_STOPS,
+    NO_THINKING_BUDGET,
+    ROUTING,
+    SglangFields,
+)
+from logprobe.server.dialects.openai.structure import (
+    ResponseFormat,
+    StructuredOutputs,
+    only_grammar,
+)
+from logprobe.server.dialects.reply_parts import first_routed_for_sglang
 from logprobe.server.http.context import Call
-from logprobe.server.http.schemas import LONGEST_NAME, Body, Ids, Json, Many, Texts
+from logprobe.server.http.schemas import (
+    LONGEST_NAME,
+    Body,
+    Ids,
+    Json,
+    Many,
+    Texts,
+    Unread,
+    as_list,
+    each,
+)
 from logprobe.service.loading.model import ServedModel
 from logprobe.service.options import Options
-from logprobe.service.prompts import truncation_limit
+from logprobe.service.prompts import Prompt, truncation_limit
 from logprobe.service.settings import LogprobsMode
 from logprobe.text.grammar import Grammar
 from logprobe.text.tokenizer import Side
 
-_ANY_OBJECT = {"type": "object"}
+# The fields that hold a grammar themselves: vLLM's earlier ones, SGLang's and FastDeploy's.
+_GRAMMARS: dict[str, Any] = {
+    **{f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf": "grammar",
+    "structural_tag": "structural_tag",
+}
 
 
 class StreamOptions(Body):
-    ignored = frozenset({"include_obfuscation"})
+    unread = Unread(harmless=("include_obfuscation", "include_internal_content"))
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class StructuredOutputs(Body):
-    json_: Json | str | None = Field(None, alias="json")
-    regex: str | None = None
-    choice: Texts | None = Field(None, min_length=1)
-    grammar: str | None = None
-    json_object: bool = False
-    structural_tag: str | None = None
-    disable_any_whitespace: bool = False
-    disable_additional_properties: bool = False
-    whitespace_pattern: str | None = None
-
-    def grammars(self) -> list[Grammar]:
-        sources: dict[Any, Any] = self.pick("regex", "choice", "grammar", "structural_tag")
-        given: list[tuple[Any, Any]] = [
-            ("json", self.json_),
-            ("json", _ANY_OBJECT if self.json_object else None),
-            *sources.items(),
-        ]
-        if all(source is None for _, source in given):
-            raise RequestError(
-                "structured_outputs", "it needs json, regex, choice, grammar or the like"
-            )
-        whitespace = "" if self.disable_any_whitespace else self.whitespace_pattern
-        return [
-            Grammar(
-                kind, source, "structured_outputs", whitespace, self.disable_additional_properties
-            )
-            for kind, source in given
-            if source is not None
-        ]
-
-
-class ResponseFormat(Body):
-    ignored = frozenset({"structures", "triggers"})
-    unsupported = frozenset({"format"})
-    type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    json_schema: Json | None = None
-
-    def grammars(self) -> list[Grammar]:
-        if self.type == "structural_tag":
-            return [Grammar("structural_tag", self.model_extra, "response_format")]
-        schema = (
-            (self.json_schema or {}).get("schema") if self.type == "json_schema" else _ANY_OBJECT
-        )
-        if schema is None:
-            raise RequestError("response_format", "the type json_schema needs json_schema.schema")
-        return [] if self.type == "text" else [Grammar("json", schema, "response_format")]
 
 
 class ProcessorCall(Body):
@@ -81,9 +65,14 @@ class ProcessorCall(Body):
     kwargs: Json = {}
 
 
-class SamplingFields(Body):
-    n: int = 1
-    max_tokens: int | None = None
+class SamplerFields(Body):
+    """What decides the tokens of one output."""
+
+    unread = Unread(
+        harmless=("spaces_between_special_tokens", "stream_interval"),
+        refused=("repetition_detection", "watermarking"),
+        neutral=NO_THINKING_BUDGET,
+    )
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -101,14 +90,36 @@ class SamplingFields(Body):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    prompt_logprobs: int | None = None
-    logprob_token_ids: Ids = []
     logprobs_mode: LogprobsMode | None = None
     structured_outputs: StructuredOutputs | None = None
-    routed_experts_prompt_start: int | None = None
 
     def grammars(self) -> list[Grammar]:
         return self.structured_outputs.grammars() if self.structured_outputs else []
+
+    def options(self, **own: Any) -> Options:
+        """Builds the service's options. `own` has those that the route decides."""
+        shared = self.sampling_options() | self.pick("logprobs_mode")
+        shared["seed"] = None if self.seed == -1 else self.seed
+        shared["grammar"] = only_grammar(self.grammars())
+        return Options(**shared | own)
+
+
+class ProcessorFields(SamplerFields):
+    logits_processors: Many[str | ProcessorCall] = []
+
+    def options(self, **own: Any) -> Options:
+        processors = [p if isinstance(p, str) else p.model_dump() for p in self.logits_processors]
+        return super().options(logits_processors=processors, **own)
+
+
+class SamplingFields(SamplerFields):
+    """vLLM's sampling parameters."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: Ids = []
+    routed_experts_prompt_start: int | None = None
 
     def first_routed(self, call: Call, model: ServedModel) -> int | None:
         """Where vLLM's `routed_experts` begin, if the server or the request asks for them."""
@@ -117,25 +128,26 @@ class SamplingFields(Body):
         return (start or 0) if asked and model.program.routes_per_token else None
 
     def options(self, **own: Any) -> Options:
-        """Builds the service's options. `own` has those that the route decides."""
-        if len(grammars := self.grammars()) > 1:
-            raise RequestError(
-                grammars[-1].field, "only one kind of structured output can be given"
-            )
         if self.logprob_token_ids and own.get("logprobs") is None:
             raise RequestError("logprob_token_ids", "it needs logprobs")
-        shared = self.sampling_options()
-        shared |= self.pick("n", "prompt_logprobs", "logprob_token_ids", "logprobs_mode")
-        shared["seed"] = None if self.seed == -1 else self.seed
-        shared["grammar"] = grammars[0] if grammars else None
-        return Options(**shared | own)
+        return super().options(**self.pick("n", "prompt_logprobs", "logprob_token_ids") | own)
 
 
-class CallFields(Body):
-    model: str | None = None
+class CallFields(SglangFields):
     request_id: str | None = None
-    priority: int = 0
-    cache_salt: str | None = None
+
+    def served(self, call: Call, *tasks: Task) -> ServedModel:
+        """The model that the request names, with its adapter."""
+        if not self.lora_path:
+            return call.service.model(self.model, *tasks)
+        if self.lora_path not in call.service.adapters:
+            loaded = ", ".join(call.service.adapters) or "none"
+            raise RequestError("lora_path", f"no adapter is named so; this server has {loaded}")
+        adapted = call.service.model(self.lora_path, *tasks)
+        named = adapted if self.model in (None, "", "default") else call.service.model(self.model)
+        if named.name not in (adapted.name, adapted.parent):
+            raise RequestError("lora_path", f"it names no adapter of {named.name}")
+        return adapted
 
     def identify(self, call: Call, prefix: str) -> tuple[str, dict[str, str]]:
         """The reply's id, and the headers that go with it."""
@@ -145,7 +157,13 @@ class CallFields(Body):
         sent = (
             {"x-request-id": quote(own, safe="/:=+@")} if call.settings.request_id_headers else {}
         )
-        return prefix + own, sent
+        return next(iter(as_list(self.rid or [])), prefix + own), sent
+
+    def names(self, reply_id: str, count: int) -> Sequence[str]:
+        """What an abort knows each prompt by."""
+        if isinstance(self.rid, list):
+            return each("rid", self.rid, count)
+        return [f"{reply_id}-{number}" for number in range(count)]
 
     def rank(self, call: Call) -> int:
         try:
@@ -167,17 +185,29 @@ class StreamFields(CallFields):
         return self.stream_options or StreamOptions()
 
 
-class TextFields(SamplingFields, StreamFields):
+class TextFields(SamplingFields, ProcessorFields, StreamFields):
     """The fields of both completions and chat completions."""
 
-    ignored = frozenset(
-        {
-            *("user", "spaces_between_special_tokens", "ec_transfer_params"),
-            *("stream_interval", "session_id", "vllm_xargs"),
-            *("store", "metadata", "service_tier", "prompt_cache_key", "safety_identifier"),
-        }
+    unread = Unread(
+        harmless=(
+            *MEDIA_SETTINGS,
+            *ROUTING,
+            *BOOKKEEPING,
+            *("store", "return_weight_versions", "return_token_offsets", "custom_labels"),
+            # For a server's plug-ins, of which there are none here.
+            *("vllm_xargs", "custom_params"),
+            # Statistics, traces, and how a stream is cut.
+            *("return_cached_tokens_details", "return_spec_tokens_details", "collect_metrics"),
+            *("trace_context", "max_streaming_response_tokens", "include_logprobs_decode_token"),
+        ),
+        refused=(
+            *NGRAM_STOPS,
+            *("stop_regex", "session_params", "custom_logit_processor", "watermark"),
+            *("return_hidden_states", "include_draft_logprobs", "top_p_normalized_logprobs"),
+            *("bad_words_token_ids", "logits_processors_args"),
+        ),
     )
-    unsupported = frozenset({"thinking_token_budget", "repetition_detection", "watermarking"})
+    max_completion_tokens: int | None = None
     echo: bool = False
     best_of: int | None = None
     use_beam_search: bool = False
@@ -194,38 +224,54 @@ class TextFields(SamplingFields, StreamFields):
     guided_regex: str | None = None
     guided_choice: Texts | None = Field(None, min_length=1)
     guided_grammar: str | None = None
-    logits_processors: Many[str | ProcessorCall] = []
+    json_schema: str = ""
+    regex: str = ""
+    ebnf: str = ""
+    structural_tag: str = ""
+    no_stop_trim: bool = False
+    temp_scaled_logprobs: bool = False  # FastDeploy's.
+
+    @property
+    def new_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def grammars(self) -> list[Grammar]:
-        older = [
-            Grammar(kind, source, f"guided_{kind}")
-            for kind in ("json", "regex", "choice", "grammar")
-            if (source := getattr(self, f"guided_{kind}")) is not None
+        given = [
+            Grammar(kind, source, name)
+            for name, kind in _GRAMMARS.items()
+            if (source := getattr(self, name)) != type(self).model_fields[name].default
         ]
-        return (
-            super().grammars()
-            + older
-            + (self.response_format.grammars() if self.response_format else [])
-        )
+        formatted = self.response_format.grammars() if self.response_format else []
+        return super().grammars() + given + formatted
 
-    def first_routed(self, call: Call, model: ServedModel) -> int | None:
-        if self.use_beam_search and self.routed_experts_prompt_start is None:
-            return None
-        return super().first_routed(call, model)
+    def routes_for_sglang(self, model: ServedModel) -> bool:
+        return self.return_routed_experts and bool(model.program.routes_per_token)
 
-    def text_options(self, call: Call, **own: Any) -> Options:
-        processors = [p if isinstance(p, str) else p.model_dump() for p in self.logits_processors]
+    def text_options(self, call: Call, model: ServedModel, first: Prompt, **own: Any) -> Options:
+        """Builds the options of a request whose first prompt is `first`."""
+        if self.temp_scaled_logprobs:
+            if self.logprobs_mode or own["prompt_logprobs"] is not None:
+                problem = "it cannot be combined with logprobs_mode or with the prompt's logprobs"
+                raise RequestError("temp_scaled_logprobs", problem)
+            own["logprobs_mode"] = "tempered_logprobs"
+        if self.routes_for_sglang(model):
+            own["first_routed"] = first_routed_for_sglang(self.routed_experts_start_len, first)
+        elif not self.use_beam_search or self.routed_experts_prompt_start is not None:
+            own["first_routed"] = self.first_routed(call, model)
         return self.options(
-            **self.pick("best_of", "use_beam_search", "length_penalty", "stream", "cache_salt"),
+            **self.pick("best_of", "use_beam_search", "length_penalty", "stream"),
+            max_tokens=self.new_tokens,
+            include_stop_str_in_output=self.include_stop_str_in_output or self.no_stop_trim,
+            cache_salt=self.salt(),
             priority=self.rank(call),
-            logits_processors=processors,
             model_defaults=True,
             entropy=self.return_entropy,
             **own,
         )
 
-    def truncation(self, model: ServedModel, reserved: int) -> tuple[int | None, Side]:
-        """The most tokens that a prompt keeps beside `reserved` new ones, and where it is cut."""
+    def truncation(self, model: ServedModel, default: int) -> tuple[int | None, Side]:
+        """The most tokens that a prompt keeps beside the new ones, and where it is cut."""
+        reserved = default if self.new_tokens is None else self.new_tokens
         return truncation_limit(model, self.truncate_prompt_tokens, reserved), self.truncation_side
 
     def tokens_as_ids(self, call: Call) -> bool:

@@ -12,6 +12,7 @@ from logprobe.server.http.context import Call
 from logprobe.server.http.routing import Router
 from logprobe.server.http.schemas import Json
 from logprobe.server.http.writing import json_response
+from logprobe.service.loading.model import ServedModel
 
 router = Router("Server", OPENAI)
 _STARTED = int(time.time())
@@ -32,26 +33,36 @@ def metrics(call: Call) -> Response:
     return Response(call.metrics.render(), media_type="text/plain; version=0.0.4")
 
 
+def _card(call: Call, model: ServedModel, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "logprobe",
+        "root": model.settings.source,
+        "parent": model.parent,
+        "max_model_len": model.context,
+        "permission": [],
+        "task": model.head.task,
+        "system_fingerprint": call.service.fingerprint(model),
+    }
+
+
 @router.get("/v1/models")
 def models(call: Call) -> Json:
     """The served models under each of their names, then the adapters."""
-    entries: list[Json] = [
-        {
-            "id": name,
-            "object": "model",
-            "created": _STARTED,
-            "owned_by": "logprobe",
-            "root": model.settings.source,
-            "parent": model.parent,
-            "max_model_len": model.context,
-            "permission": [],
-            "task": model.head.task,
-            "system_fingerprint": call.service.fingerprint(model),
-        }
-        for model in (*call.service.models, *call.service.adapters.values())
-        for name in model.names
-    ]
-    return {"object": "list", "data": entries}
+    served = (*call.service.models, *call.service.adapters.values())
+    cards = [_card(call, model, name) for model in served for name in model.names]
+    return {"object": "list", "data": cards}
+
+
+@router.get("/v1/models/{model:path}")
+def one_model(call: Call) -> Json:
+    """One of those, by its name."""
+    if not (name := call.path["model"]):
+        return models(call)
+    model = call.service.model(name)
+    return _card(call, model, name if name in model.names else model.name)
 
 
 @router.get("/version")

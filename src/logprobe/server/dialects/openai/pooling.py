@@ -1,9 +1,8 @@
-"""vLLM's routes for rewards, classes, scores and embeddings."""
+"""vLLM's routes for rewards, classes and embeddings."""
 
 import base64
 import time
 from collections.abc import Callable, Iterable, Sequence
-from itertools import cycle
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ from pydantic import AliasChoices, Field
 from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.program.arrays import Floats
+from logprobe.server.dialects.common_fields import MEDIA_SETTINGS
 from logprobe.server.dialects.messages import Message, TemplateFields
 from logprobe.server.dialects.openai.errors import OPENAI
 from logprobe.server.dialects.openai.fields import CallFields
@@ -20,9 +20,8 @@ from logprobe.server.http.context import Call
 from logprobe.server.http.lazy_json import numbers, one_by_one
 from logprobe.server.http.replies import PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Inputs, Json, Many, Texts, as_list
+from logprobe.server.http.schemas import Inputs, Json, Many, Unread
 from logprobe.service import pooling
-from logprobe.service.limits import at_most
 from logprobe.service.loading.model import ServedModel
 from logprobe.service.prompts import Prompt, as_batch, truncation_limit
 from logprobe.text.tokenizer import Side
@@ -31,8 +30,11 @@ router = Router("vLLM pooling", OPENAI)
 
 
 class PoolingFields(CallFields):
-    ignored = frozenset({"user", "mm_processor_kwargs"})
-    unsupported = frozenset({"max_tokens_per_doc"})
+    unread = Unread(
+        harmless=(*MEDIA_SETTINGS, "user"),
+        refused=("max_tokens_per_doc", "embed_overrides"),
+        neutral={"padding": ("do_not_pad",), "embed_override_token_id": ()},
+    )
     truncate_prompt_tokens: int | None = None
     truncation_side: Side | None = None
     use_activation: bool | None = Field(
@@ -50,8 +52,14 @@ class PoolingFields(CallFields):
     ) -> PendingReply:
         """Starts the job. `content` words the rows that each input gave."""
         identifier, headers = self.identify(call, prefix)
+        names = self.names(identifier, len(prompts)) if self.rid else ()
         job = call.service.pool(
-            model, prompts, each_token=each_token, priority=self.rank(call), salt=self.cache_salt
+            model,
+            prompts,
+            each_token=each_token,
+            priority=self.rank(call),
+            salt=self.salt(),
+            names=names,
         )
 
         def reply(updates: list[Update]) -> Json:
@@ -126,7 +134,7 @@ class EmbeddingBody(InputBody):
         ).decode()
 
 
-def _data(kind: str, key: str, values: Iterable[Any]) -> Json:
+def as_data(kind: str, key: str, values: Iterable[Any]) -> Json:
     items = ({"index": i, "object": kind, key: value} for i, value in enumerate(values))
     return {"data": one_by_one(items)}
 
@@ -134,19 +142,20 @@ def _data(kind: str, key: str, values: Iterable[Any]) -> Json:
 @router.post("/v1/embeddings", body=EmbeddingBody, example={"input": "Ice is cold"})
 def embeddings(call: Call, body: EmbeddingBody) -> PendingReply:
     """Unit-length embeddings, or a reward model's raw output."""
-    model = call.service.model(body.model, "embed", "score")
+    model = body.served(call, "embed", "score")
     body.check(model)
 
     def content(outputs: list[Floats]) -> Json:
         vectors = (rows.ravel() for rows in outputs)
         if model.head.task == "embed":
             vectors = (body.activate(model, vector) for vector in vectors)
-        return _data("embedding", "embedding", map(body.encode, vectors))
+        return as_data("embedding", "embedding", map(body.encode, vectors))
 
     return body.start(call, model, body.prompts(call, model), "embd-", content)
 
 
 class PoolingBody(EmbeddingBody):
+    unread = Unread(refused=("data",))
     task: Literal["embed", "classify", "token_embed", "token_classify"] | None = None
 
 
@@ -156,9 +165,9 @@ class PoolingBody(EmbeddingBody):
 def pool(call: Call, body: PoolingBody) -> PendingReply:
     """A head's output for each input, or for each token or step of it."""
     if body.task is None:
-        model = call.service.model(body.model, "score", "embed")
+        model = body.served(call, "score", "embed")
     else:
-        model = call.service.model(body.model, "embed" if body.task.endswith("embed") else "score")
+        model = body.served(call, "embed" if body.task.endswith("embed") else "score")
     body.check(model)
     # vLLM reads these reward heads at every token unless told otherwise.
     by_token = model.definition.architecture.endswith("ForRewardModel")
@@ -168,13 +177,13 @@ def pool(call: Call, body: PoolingBody) -> PendingReply:
 
     def content(outputs: list[Floats]) -> Json:
         values = (rows if each_token else rows.ravel() for rows in outputs)
-        return _data("pooling", "data", (body.encode(body.activate(model, v)) for v in values))
+        return as_data("pooling", "data", (body.encode(body.activate(model, v)) for v in values))
 
     return body.start(call, model, body.prompts(call, model), "pool-", content, each_token)
 
 
-def _whole_input_model(call: Call, name: str | None, *tasks: Any) -> ServedModel:
-    model = call.service.model(name, *tasks)
+def whole_input_model(call: Call, body: CallFields, *tasks: Any) -> ServedModel:
+    model = body.served(call, *tasks)
     if pooling.has_rows(model):
         raise RequestError(
             "model", f"{model.name} scores each token or step: use /pooling or /v1/reward"
@@ -185,7 +194,7 @@ def _whole_input_model(call: Call, name: str | None, *tasks: Any) -> ServedModel
 @router.post("/classify", "/v1/classify", body=InputBody, example={"input": "Ice is cold"})
 def classify(call: Call, body: InputBody) -> PendingReply:
     """The probability of each label. A body with `text` or `input_ids` is SGLang's."""
-    model = _whole_input_model(call, body.model, "score")
+    model = whole_input_model(call, body, "score")
 
     def item(index: int, rows: Floats) -> Json:
         label, probabilities = model.head.labels[rows[0].argmax()], body.activate(model, rows[0])
@@ -200,100 +209,3 @@ def classify(call: Call, body: InputBody) -> PendingReply:
         return {"data": one_by_one(item(index, rows) for index, rows in enumerate(outputs))}
 
     return body.start(call, model, body.prompts(call, model), "classify-", content)
-
-
-def _score_pairs(
-    call: Call,
-    body: PoolingFields,
-    firsts: Sequence[str],
-    seconds: Sequence[str],
-    field: str,
-    prefix: str,
-    content: Callable[[list[float], list[float]], Json],
-) -> PendingReply:
-    """Scores pairs with a one-label head, or by the cosine of an embedder's vectors.
-
-    `content` gets the scores, and the values before any activation, which may tell more apart.
-    """
-    model = _whole_input_model(call, body.model, "score", "embed")
-    at_most(field, len(seconds), call.service.settings.limits.max_prompts, "max-prompts")
-    pairs = list(zip(cycle(firsts), seconds))
-    truncation = truncation_limit(model, body.truncate_prompt_tokens), body.truncation_side
-    if model.head.task == "embed":
-        texts = {
-            text: place
-            for place, text in enumerate(dict.fromkeys(t for pair in pairs for t in pair))
-        }
-
-        def cosines(outputs: list[Floats]) -> Json:
-            units = [pooling.unit_length(rows.ravel()) for rows in outputs]
-            values = [pooling.dot(units[texts[a]], units[texts[b]]) for a, b in pairs]
-            return content(values, values)
-
-        return body.start(
-            call,
-            model,
-            call.service.gather(pooling.input_prompt(model, field, t, *truncation) for t in texts),
-            prefix,
-            cosines,
-        )
-
-    if model.output_size != 1:
-        raise RequestError("model", f"{model.name} has more than one label: use /classify")
-
-    def scores(outputs: list[Floats]) -> Json:
-        activated = [body.activate(model, rows[0]).item() for rows in outputs]
-        return content(activated, [rows.item() for rows in outputs])
-
-    prompts = call.service.gather(
-        pooling.pair_prompt(model, call.service.settings, field, *pair, *truncation)
-        for pair in pairs
-    )
-    return body.start(call, model, prompts, prefix, scores)
-
-
-class ScoreBody(PoolingFields):
-    text_1: str | Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
-    text_2: str | Texts = Field(
-        validation_alias=AliasChoices("text_2", "documents", "items", "data_2")
-    )
-
-
-@router.post(
-    "/score", body=ScoreBody, example={"text_1": "Is ice cold?", "text_2": ["Yes.", "Blue."]}
-)
-def score(call: Call, body: ScoreBody) -> PendingReply:
-    """A score for each pair of texts: one against many, or pairwise."""
-    firsts, seconds = as_list(body.text_1), as_list(body.text_2)
-    if len(firsts) not in (1, len(seconds)):
-        raise RequestError("text_1", "must be one text, or as many as text_2")
-    return _score_pairs(
-        call, body, firsts, seconds, "text_2", "score-", lambda s, _: _data("score", "score", s)
-    )
-
-
-class RerankBody(PoolingFields):
-    query: str
-    documents: Texts
-    top_n: int = Field(0, ge=0)
-
-
-@router.post(
-    "/rerank",
-    "/v1/rerank",
-    "/v2/rerank",
-    body=RerankBody,
-    example={"query": "Is ice cold?", "documents": ["Blue.", "Ice is frozen water."]},
-)
-def rerank(call: Call, body: RerankBody) -> PendingReply:
-    """Documents by their relevance to a query, best first."""
-
-    def content(scores: list[float], logits: list[float]) -> Json:
-        order = sorted(range(len(scores)), key=lambda index: -logits[index])[: body.top_n or None]
-        results = (
-            {"index": i, "document": {"text": body.documents[i]}, "relevance_score": scores[i]}
-            for i in order
-        )
-        return {"results": one_by_one(results)}
-
-    return _score_pairs(call, body, [body.query], body.documents, "documents", "rerank-", content)

@@ -1,100 +1,131 @@
 """The routes that deal in token ids."""
 
+from collections.abc import Callable
+from typing import Any
+
 from pydantic import Field
 
 from logprobe.engine import Update
 from logprobe.errors import RequestError
-from logprobe.server.dialects.messages import Message, TemplateFields
+from logprobe.server.dialects.common_fields import MEDIA_SETTINGS, ROUTING
+from logprobe.server.dialects.messages import Message, ThinkingFields
 from logprobe.server.dialects.openai.envelope import Envelope
 from logprobe.server.dialects.openai.errors import OPENAI
 from logprobe.server.dialects.openai.fields import SamplingFields, StreamFields
 from logprobe.server.dialects.openai.logprobs import chat_logprobs, id_name, prompt_logprobs
 from logprobe.server.dialects.reply_parts import npy_text
 from logprobe.server.http.context import Call
-from logprobe.server.http.lazy_json import rows
+from logprobe.server.http.lazy_json import JsonList, one_by_one, rows
 from logprobe.server.http.replies import PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, Ids, Json, Many
+from logprobe.server.http.schemas import Body, IdLists, Ids, Json, Many, Texts, Unread, as_list
 from logprobe.service.chat import render_chat
-from logprobe.service.prompts import Prompt, detokenized, tokenized
+from logprobe.service.prompts import Prompt, as_batch, check_decodable, tokenized
 
 router = Router("OpenAI and vLLM", OPENAI)
 
 
-class TokenizeBody(TemplateFields):
+class TokenizeBody(ThinkingFields):
+    unread = Unread(
+        # A chat completion renders the same prompt whatever these two say.
+        harmless=(*MEDIA_SETTINGS, "tool_choice", "response_format"),
+    )
     model: str | None = None
-    prompt: str | None = None
+    prompt: str | Texts | None = None
     messages: Many[Message] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
-@router.post("/tokenize", body=TokenizeBody, example={"prompt": "Ice is cold"})
+@router.post("/tokenize", "/v1/tokenize", body=TokenizeBody, example={"prompt": "Ice is cold"})
 def tokenize(call: Call, body: TokenizeBody) -> Json:
-    """The ids of a text, or of a rendered conversation."""
+    """The ids of a text, of each of a list of texts, or of a rendered conversation."""
     model = call.service.model(body.model)
     settings, raw = call.service.settings, body.messages is None
     if body.messages is not None and body.prompt is None:
-        text = render_chat(model, settings, body.chat(body.messages, generating=True))
+        texts = [render_chat(model, settings, body.asked(body.messages))]
     elif body.prompt is not None and body.messages is None:
-        text = body.prompt
+        texts = as_list(body.prompt)
     else:
         raise RequestError("prompt", "give either prompt or messages")
     special = raw if body.add_special_tokens is None else body.add_special_tokens
-    prompt = tokenized(model, settings.limits, "prompt" if raw else "messages", text, special, raw)
-    ids, spell = call.service.gather([prompt])[0].ids, model.tokenizer.backend.id_to_token
+    field, spell = "prompt" if raw else "messages", model.tokenizer.backend.id_to_token
+    prompts = call.service.gather(
+        tokenized(model, settings.limits, field, text, special, raw) for text in texts
+    )
+
+    def of_each(word: Callable[[list[int]], Any]) -> Any:
+        words = (word(prompt.ids) for prompt in prompts)
+        return one_by_one(words) if isinstance(body.prompt, list) else next(words)
+
+    def spelled(ids: list[int]) -> JsonList:
+        return rows(len(ids), 1, lambda part: list(map(spell, ids[part])))
+
     return {
-        "count": len(ids),
+        "count": of_each(len),
         "max_model_len": model.context,
-        "tokens": rows(len(ids), 1, ids.__getitem__),
-        "token_strs": rows(len(ids), 1, lambda part: list(map(spell, ids[part])))
-        if body.return_token_strs
-        else None,
+        "tokens": of_each(lambda ids: rows(len(ids), 1, ids.__getitem__)),
+        "token_strs": of_each(spelled) if body.return_token_strs else None,
     }
 
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: Ids
+    tokens: Ids | IdLists
+    skip_special_tokens: bool | None = None
 
 
-@router.post("/detokenize", body=DetokenizeBody, example={"tokens": [57, 299]})
+@router.post("/detokenize", "/v1/detokenize", body=DetokenizeBody, example={"tokens": [57, 299]})
 def detokenize(call: Call, body: DetokenizeBody) -> Json:
-    """The text of ids, special tokens included."""
+    """The text of ids: vLLM's `prompt` has the special tokens, and SGLang's `text` does not."""
     model, limits = call.service.model(body.model), call.service.settings.limits
-    return {"prompt": detokenized(model, limits, "tokens", body.tokens)}
+    batch: list[Any] = as_batch(body.tokens)
+    prompts = call.service.gather(Prompt("tokens", ids) for ids in batch)
+    check_decodable(model, limits, "tokens", *batch)
+
+    def decoded(skip: bool) -> Any:
+        skip = skip if body.skip_special_tokens is None else body.skip_special_tokens
+        texts = (model.tokenizer.decode(prompt.ids, skip) for prompt in prompts)
+        return one_by_one(texts) if batch is body.tokens else next(texts)
+
+    return {"prompt": decoded(skip=False), "text": decoded(skip=True)}
 
 
 class TokenSampling(SamplingFields):
-    ignored = frozenset(
-        {"detokenize", "extra_args", "output_kind", "spaces_between_special_tokens"}
-    )
-    unsupported = frozenset(
-        {
-            "trace_decode_token_ids",
-            "guided_decoding",
-            "truncate_prompt_tokens",
-        }
+    unread = Unread(
+        harmless=(
+            *("detokenize", "extra_args", "output_kind", "flat_logprobs", "skip_clone"),
+            *("output_text_buffer_length", "skip_reading_prefix_cache"),
+        ),
+        refused=("trace_decode_token_ids", "guided_decoding", "truncate_prompt_tokens"),
     )
     logprobs: int | None = None
-    prompt_logprob_start: int = Field(1, ge=0)
+    prompt_logprob_start: int = Field(0, ge=0)  # The token after this position is scored first.
     prompt_logprob_token_ids: Many[Ids] | None = None
 
     def of_prompt(self) -> Json:
         """The options for the prompt's scores."""
+        options: Json = {"first_scored": self.prompt_logprob_start + 1}
         if (rows := self.prompt_logprob_token_ids) is None:
-            return {"first_scored": max(1, self.prompt_logprob_start)}
-        # Row i is for the token after position prompt_logprob_start + i.
-        start = self.prompt_logprob_start if "prompt_logprob_start" in self.model_fields_set else 0
-        return {
-            "first_scored": start + 1,
-            "prompt_id_rows": rows,
-            "prompt_logprobs": self.prompt_logprobs or 0,
-        }
+            return options
+        return options | {"prompt_id_rows": rows, "prompt_logprobs": self.prompt_logprobs or 0}
 
 
 class TokenGenerateBody(StreamFields):
-    unsupported = frozenset({"features"})
+    unread = Unread(
+        harmless=(
+            *MEDIA_SETTINGS,
+            *ROUTING,
+            *(
+                "token_offsets",
+                "parse_context",
+                "reasoning_parser_kwargs",
+                "return_prompt_features",
+            ),
+        ),
+        refused=("features", "content_parts", "encode_media_fragment"),
+        neutral={"reasoning_ended": (True,)},
+    )
     token_ids: Ids
     sampling_params: TokenSampling
     return_token_ids: bool = False
@@ -107,17 +138,18 @@ class TokenGeneration(Envelope):
 
     def __init__(self, call: Call, body: TokenGenerateBody) -> None:
         self._body, sampling = body, body.sampling_params
+        model = body.served(call, "generate")
         options = sampling.options(
-            **body.pick("stream", "cache_salt"),
+            stream=body.stream,
+            cache_salt=body.salt(),
+            first_routed=sampling.first_routed(call, model),
+            kept_sets=call.settings.return_sampling_mask,
             priority=body.rank(call),
             logprobs=sampling.logprobs,
             ranks=True,
             **sampling.of_prompt(),
         )
-        model = call.service.model(body.model, "generate")
-        super().__init__(
-            call, body, sampling, model, [Prompt("token_ids", body.token_ids)], options
-        )
+        super().__init__(call, body, model, [Prompt("token_ids", body.token_ids)], options)
 
     def choice(self, update: Update, first: bool) -> Json:
         choice: Json = {"index": update.index, "token_ids": update.token_ids, "logprobs": None}
@@ -128,6 +160,8 @@ class TokenGeneration(Envelope):
                 self.model.vocabulary, id_name, update.token_ids, scores, chosen, ranked=True
             )
             choice["logprobs"] = {"content": content}
+        if self.options.kept_sets:
+            choice["sampling_mask"] = one_by_one(kept.tolist() for kept in update.kept)
         if self._body.output_mode == "text":
             choice["text"] = update.text
         return choice | {"finish_reason": update.finish_reason}

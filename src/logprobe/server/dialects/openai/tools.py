@@ -18,27 +18,25 @@ def _name(tool: Any, field: str) -> str:
 
 class ToolChoice:
     def __init__(self, tools: list[Json] | None, choice: str | Json | None, parallel: bool) -> None:
-        if tools == []:
-            raise RequestError("tools", "must not be empty")
-        self._schemas = {
+        self.schemas = {
             _name(tool, "tools"): tool["function"].get("parameters") or _NO_PARAMETERS
             for tool in tools or ()
         }
-        if not all(isinstance(schema, dict) for schema in self._schemas.values()):
+        if not all(isinstance(schema, dict) for schema in self.schemas.values()):
             raise RequestError("tools", "a function's parameters must be a JSON schema")
         self.parallel = parallel
         self.named = _name(choice, "tool_choice") if isinstance(choice, dict) else None
         self.mode = "named" if self.named is not None else choice or ("auto" if tools else "none")
         if self.mode in ("required", "named") and not tools:
             raise RequestError("tool_choice", "it needs tools")
-        if self.named is not None and self.named not in self._schemas:
+        if self.named is not None and self.named not in self.schemas:
             raise RequestError("tool_choice", f"{self.named} is not among the tools")
         if not tools:
             self.mode = "none"
 
     def grammar(self) -> Grammar | None:
         if self.named is not None:
-            return Grammar("json", self._schemas[self.named], "tools")
+            return Grammar("json", self.schemas[self.named], "tools")
         if self.mode != "required":
             return None
         calls = [
@@ -52,7 +50,7 @@ class ToolChoice:
                 "required": ["name", "parameters"],
                 "additionalProperties": False,
             }
-            for number, (name, schema) in enumerate(self._schemas.items())
+            for number, (name, schema) in enumerate(self.schemas.items())
         ]
         limit = {} if self.parallel else {"maxItems": 1}
         return Grammar(

@@ -8,15 +8,17 @@ from logprobe.server.dialects.reply_parts import installed_version
 from logprobe.server.dialects.sglang.errors import SGLANG
 from logprobe.server.http.context import Call
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, Json
+from logprobe.server.http.schemas import Body, Json, Unread
 
 router = Router("SGLang", SGLANG)
+_UNLIMITED = 2**31 - 1
 
 
 @router.get("/model_info", "/get_model_info")
 def model_info(call: Call) -> Json:
     """The model: the first generative one, or the one that `?model=` names."""
     model = call.service.model(call.query.get("model"))
+    reasoning = call.settings.reasoning_format or ("auto" if call.settings.reasoning else None)
     return {
         "model_path": model.settings.source,
         "served_model_name": model.name,
@@ -26,7 +28,7 @@ def model_info(call: Call) -> Json:
         "weight_version": call.service.version(model),
         "system_fingerprint": call.service.fingerprint(model),
         "load_format": "auto",
-        "reasoning_parser": "deepseek-r1" if call.settings.reasoning else None,
+        "reasoning_parser": "deepseek-r1" if reasoning == "think" else reasoning,
         "tool_call_parser": call.settings.tool_format,
         "disaggregation_mode": "null",
         "has_image_understanding": False,
@@ -52,6 +54,7 @@ def server_info(call: Call) -> Json:
         "tp_size": settings.hardware.tensor_parallel_size,
         "backend": call.service.backend.describe(),
         "bit_exact": call.service.backend.exact,
+        "num_gpus": 1,  # The ranks that it takes in a trainer's group, whatever --tp is.
         "pp_size": 1,
         "dp_size": 1,
         "enable_memory_saver": False,
@@ -60,11 +63,13 @@ def server_info(call: Call) -> Json:
                 "dtype": model.dtype,
                 "max_model_len": model.context,
                 "logprobs_mode": settings.logprobs_mode or "raw_logprobs",
+                "return_sampling_mask": call.settings.return_sampling_mask,
             },
             "parallel_config": {
                 "data_parallel_size": 1,
                 "tensor_parallel_size": settings.hardware.tensor_parallel_size,
             },
+            "lora_config": {"max_lora_rank": _UNLIMITED, "max_loras": _UNLIMITED},
             "weight_transfer_config": None,
         },
         "internal_states": loads(call)["loads"],
@@ -103,6 +108,12 @@ def flush_cache(call: Call) -> Response:
 
 
 class AbortBody(Body):
+    unread = Unread(
+        harmless=(
+            *("finished_reason", "abort_message", "http_worker_ipc", "from_non_owner"),
+            *("weight_versions", "prefill_weight_versions"),
+        )
+    )
     rid: str = ""
     abort_all: bool = False
 

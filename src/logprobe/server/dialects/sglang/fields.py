@@ -7,11 +7,19 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, StrictBool, StrictInt
 
 from logprobe.errors import RequestError
-from logprobe.server.http.schemas import Body, IdLists, Ids, Json, Many, Texts
+from logprobe.server.dialects.common_fields import (
+    FLAT_ENCODINGS,
+    FLAT_REPLIES,
+    MEDIA_SETTINGS,
+    ROUTING,
+    SglangFields,
+)
+from logprobe.server.http.schemas import Body, IdLists, Ids, Json, Many, Texts, Unread, each
 from logprobe.service.settings import LogprobsMode
 from logprobe.text.grammar import Grammar
 
 HiddenStates = StrictBool | Literal["last"]
+MaskLogprobs = Literal["selected", "support"]
 _GRAMMARS: dict[str, Any] = {
     "json_schema": "json",
     "regex": "regex",
@@ -21,8 +29,16 @@ _GRAMMARS: dict[str, Any] = {
 
 
 class SamplingParams(Body):
-    ignored = frozenset({"spaces_between_special_tokens", "stream_interval"})
-    unsupported = frozenset({"stop_regex", "beam_width", "watermark"})
+    unread = Unread(
+        harmless=(
+            *("spaces_between_special_tokens", "stream_interval"),
+            *("stop_str_max_len", "stop_regex_max_len", "is_normalized"),
+        ),
+        refused=(
+            *("stop_regex", "beam_width", "watermark"),
+            *("stop_strs", "stop_regex_strs", "ebnf_full_assistant"),
+        ),
+    )
     nullable = frozenset({"max_new_tokens"})
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
@@ -47,6 +63,10 @@ class SamplingParams(Body):
     ebnf: str = ""
     structural_tag: str = ""
 
+    @property
+    def lists_kept(self) -> bool:
+        return bool(self.custom_params.get("return_top_p_token_ids"))
+
     def options(self) -> Json:
         grammars = [
             Grammar(kind, s, name) for name, kind in _GRAMMARS.items() if (s := getattr(self, name))
@@ -62,35 +82,29 @@ class SamplingParams(Body):
             "stop_token_ids": () if self.ignore_eos else self.stop_token_ids,
             "include_stop_str_in_output": self.no_stop_trim,
             "seed": self.sampling_seed,
-            "kept_sets": bool(self.custom_params.get("return_top_p_token_ids")),
             "grammar": grammars[0] if grammars else None,
         }
 
 
-class InputFields(Body):
-    ignored = frozenset(
-        {
+class InputFields(SglangFields):
+    unread = Unread(
+        harmless=(
+            *MEDIA_SETTINGS,
+            *ROUTING,
             *("log_metrics", "no_logs", "custom_labels", "background", "conversation_id"),
-            *("routing_key", "data_parallel_rank", "routed_dp_rank", "session_id", "modalities"),
-            *("mm_processor_kwargs", "bootstrap_host", "bootstrap_port", "bootstrap_room"),
-            *("bootstrap_pair_key", "return_bytes"),
-        }
-    )
-    unsupported = frozenset(
-        {
+            *("routing_key", "modalities", "bootstrap_pair_key", "return_bytes"),
+            *("http_worker_ipc", "external_trace_header", "received_time"),
+        ),
+        refused=(
             *("image_data", "video_data", "audio_data", "session_params", "custom_logit_processor"),
-            *("return_routed_experts", "return_sampling_mask"),
-            *("return_flat_raw_top_logprobs", "dimensions"),
-        }
+            *("return_routed_experts", "return_flat_raw_top_logprobs", "dimensions", "lora_id"),
+            *("positional_embed_overrides", "decision_layout"),
+            *("multi_item_delimiter_indices", "token_indices_to_pool"),
+        ),
     )
-    model: str | None = None
     text: str | Texts | None = None
     input_ids: Ids | IdLists | None = None
-    lora_path: str | None = None
-    rid: str | Texts | None = None
-    priority: int = 0
-    cache_salt: str | None = None
-    extra_key: str | None = None
+    return_prompt_token_ids: StrictBool = False
 
     def given(self) -> tuple[str, Any]:
         """The name and value of the field that has the input."""
@@ -102,9 +116,6 @@ class InputFields(Body):
         value = self.given()[1]
         return isinstance(value, list) and bool(value) and not isinstance(value[0], int)
 
-    def salt(self) -> str | None:
-        return repr((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt
-
     def names(self, count: int) -> Sequence[str]:
         if isinstance(self.rid, list):
             return each("rid", self.rid, count)
@@ -115,7 +126,41 @@ class InputFields(Body):
         )
 
 
+class EncodeBody(InputFields):
+    unread = Unread(
+        harmless=("sampling_params",),
+        refused=(
+            *(
+                "input_embeds",
+                "embed_overrides",
+                "is_cross_encoder_request",
+                "return_sampling_mask",
+            ),
+            *("return_pooled_hidden_states", "embedding_max_tokens"),
+        ),
+        neutral={
+            "embed_override_token_id": (),
+            "encoding_format": ("float",),
+            "embedding_truncate": ("NONE",),
+            "embedding_add_special_tokens": (True,),
+        },
+    )
+
+
 class GenerateBody(InputFields):
+    unread = Unread(
+        harmless=(
+            *FLAT_ENCODINGS,
+            *("mm_routing_labels", "mm_content_hashes", "need_wait_for_mm_inputs", "encoder_urls"),
+            *("num_items_assigned", "encoder_handoff", "decode_tp_size", "kv_hints"),
+            *("image_max_dynamic_patch", "video_max_dynamic_patch"),
+        ),
+        refused=(
+            *FLAT_REPLIES,
+            *("watermark", "return_indexer_topk", "require_reasoning", "bidir_prefix_len"),
+        ),
+        neutral={"max_thinking_tokens": ()},
+    )
     input_embeds: Many[Many[float]] | Many[Many[Many[float]]] | None = None
     sampling_params: SamplingParams | Many[SamplingParams] | None = None
     stream: StrictBool = False
@@ -130,7 +175,8 @@ class GenerateBody(InputFields):
     return_hidden_states: HiddenStates | Many[HiddenStates] = False
     return_entropy: StrictBool = False
     lora_path: str | Many[str | None] | None = None  # type: ignore[assignment]
-    return_prompt_token_ids: StrictBool = False
+    return_sampling_mask: bool | Many[bool] = False
+    sampling_logprobs_mode: MaskLogprobs | Many[MaskLogprobs | None] | None = None
     logprobs_mode: LogprobsMode | None = None
 
     def given(self) -> tuple[str, Any]:
@@ -144,10 +190,3 @@ class GenerateBody(InputFields):
         if (rows := self.input_embeds) is None:
             return super().is_batch()
         return bool(rows and rows[0] and isinstance(rows[0][0], list))
-
-
-def each(field: str, value: Any, count: int) -> list[Any]:
-    """One value for each prompt."""
-    if isinstance(value, list) and len(value) != count:
-        raise RequestError(field, f"it has {len(value)} values for {count} prompts")
-    return value if isinstance(value, list) else [value] * count

@@ -15,12 +15,12 @@ from logprobe.server.dialects.reply_parts import (
     routes_for_sglang,
 )
 from logprobe.server.dialects.sglang.errors import SGLANG
-from logprobe.server.dialects.sglang.fields import GenerateBody, SamplingParams, each
+from logprobe.server.dialects.sglang.fields import GenerateBody, MaskLogprobs, SamplingParams
 from logprobe.server.http.context import Call
 from logprobe.server.http.lazy_json import JsonList, LazyList, joined, numbers, one_by_one, rows
 from logprobe.server.http.replies import PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Json
+from logprobe.server.http.schemas import Json, each
 from logprobe.service.options import Options
 from logprobe.service.prompts import Prompt, embedded_prompt, make_prompt
 
@@ -34,6 +34,22 @@ class _Item:
     start: int  # The first prompt position to list.
     # With no new tokens, SGLang still scores the chosen ids as the next: one is sampled unseen.
     peeks: bool
+    lists_kept: bool  # Whether the kept sets go out as slime's SGLang has them.
+    mask: MaskLogprobs | None  # Or as a sampling mask, with these logprobs.
+
+
+def _sampling_mask(update: Update, mode: MaskLogprobs) -> Json:
+    """The ids that each token was drawn from, and its logprob among them or all of theirs."""
+    columns = zip(update.token_ids, update.kept, update.kept_logprobs, strict=True)
+    logprobs = (
+        (values if mode == "support" else values[kept.searchsorted(token)]).tolist()
+        for token, kept, values in columns
+    )
+    return {
+        "output_token_sampling_mask": one_by_one(kept.tolist() for kept in update.kept),
+        "output_token_sampling_logprobs": one_by_one(logprobs),
+        "output_token_sampling_mask_length": len(update.kept),
+    }
 
 
 class Exchange:
@@ -74,12 +90,16 @@ class Exchange:
                     "return_hidden_states",
                     "return_routed_experts",
                     "routed_experts_start_len",
+                    "return_sampling_mask",
+                    "sampling_logprobs_mode",
                 )
             ),
         ]
         items, shared = [], dict[Any, Options]()
         for prompt, *own in zip(prompts, *columns, strict=True):
-            params, ids, wanted, start, top, hidden, routed, routed_start = own
+            params, ids, wanted, start, top, hidden, routed, routed_start, masked, mode = own
+            if mode and not masked:
+                raise RequestError("sampling_logprobs_mode", "it needs return_sampling_mask")
             length, ids = len(prompt.ids), tuple(ids or ()) if wanted else ()
             if wanted and not -1 <= start <= length:
                 raise RequestError(
@@ -98,12 +118,15 @@ class Exchange:
                 )
             first_routed = first_routed_for_sglang(routed_start, prompt) if routed else None
             # Prompts with the same options share them, so that a grammar is compiled once.
-            key = (id(params), ids, wanted, first, top, hidden, first_routed)
+            key = (id(params), ids, wanted, first, top, hidden, first_routed, masked)
             if key not in shared:
                 options = self._options(params, ids, top if wanted else None, first, hidden)
-                options = replace(options, first_routed=first_routed)
+                options = replace(
+                    options, first_routed=first_routed, kept_sets=masked or params.lists_kept
+                )
                 shared[key] = replace(options, max_tokens=1) if peeks else options
-            items.append(_Item(prompt, shared[key], start, peeks))
+            mask: MaskLogprobs | None = (mode or "selected") if masked else None
+            items.append(_Item(prompt, shared[key], start, peeks, params.lists_kept, mask))
         return items
 
     def _options(
@@ -167,7 +190,9 @@ class Exchange:
         if update.scores is not None:
             meta |= self._logprobs(item, update, update.scores)
             meta["output_token_logprobs_length"] = len(ids)
-        if item.options.kept_sets and not item.peeks:
+        if item.mask:
+            meta |= _sampling_mask(Update(0) if item.peeks else update, item.mask)
+        if item.lists_kept and not item.peeks:
             meta["top_p_token_ids"] = LazyList(kept.tolist() for kept in update.kept)
             meta["top_p_token_offsets"] = [0, *accumulate(map(len, update.kept))]
         if (states := update.states) is not None and len(states):

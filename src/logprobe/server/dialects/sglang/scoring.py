@@ -10,16 +10,16 @@ from pydantic import Field
 from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.program.arrays import Floats
-from logprobe.server.dialects.reply_parts import Usage, input_versions, states
+from logprobe.server.dialects.labels import label_logprobs, label_options, prompt_usage
+from logprobe.server.dialects.reply_parts import input_versions, states
 from logprobe.server.dialects.sglang.errors import SGLANG
-from logprobe.server.dialects.sglang.fields import InputFields, each
+from logprobe.server.dialects.sglang.fields import EncodeBody
 from logprobe.server.http.context import Call
 from logprobe.server.http.lazy_json import numbers, one_by_one
 from logprobe.server.http.replies import ErrorFormat, PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, IdLists, Ids, Json, Texts
+from logprobe.server.http.schemas import Body, IdLists, Ids, Json, Texts, Unread, each
 from logprobe.service import pooling
-from logprobe.service.options import Options
 from logprobe.service.prompts import as_batch, make_prompt
 
 router = Router(
@@ -29,9 +29,16 @@ router = Router(
 
 
 class LabelScoreBody(Body):
-    cache_salt: str | None = None
-    unsupported = frozenset({"return_pooled_hidden_states"})
+    unread = Unread(
+        refused=(
+            *("return_pooled_hidden_states", "score_extraction_token"),
+            *("query_embed_overrides", "item_embed_overrides"),
+        ),
+        neutral={"embed_override_token_id": ()},
+    )
     model: str | None = None
+    rid: str | None = None
+    cache_salt: str | None = None
     query: str | Ids | None = None
     items: str | Texts | IdLists
     label_token_ids: Ids | IdLists = []
@@ -87,7 +94,7 @@ def score_labels(call: Call, body: LabelScoreBody) -> Any:
 
     def reply(updates: list[Update]) -> Json:
         rows: list[Floats] = [output.ravel() for output in states(updates)]
-        rows = rows or [update.scores.chosen[0] for update in updates if update.scores is not None]
+        rows = rows or label_logprobs(updates)
         if body.apply_softmax:
             scores = (pooling.softmax(row / np.float32(body.temperature)) for row in rows)
         else:
@@ -97,9 +104,7 @@ def score_labels(call: Call, body: LabelScoreBody) -> Any:
             "scores": one_by_one(map(numbers, scores)),
             "model": model.name,
             **input_versions(updates),
-            "usage": Usage(prompts).total(
-                [Update(u.index, cached_tokens=u.cached_tokens) for u in updates]
-            ),
+            "usage": prompt_usage(prompts, updates),
             "token_logprobs": one_by_one(map(numbers, rows))
             if generative and body.return_token_logprobs
             else None,
@@ -108,24 +113,16 @@ def score_labels(call: Call, body: LabelScoreBody) -> Any:
 
     if not prompts:
         return reply([])
+    names = [f"{body.rid}_{number}" for number in range(len(prompts))] if body.rid else []
     if not generative:
-        return PendingReply(service.pool(model, prompts, salt=body.cache_salt), reply)
-    options = [
-        Options(
-            cache_salt=body.cache_salt,
-            max_tokens=1,
-            temperature=0,
-            logprobs=0,
-            logprob_token_ids=ids,
-            logprobs_mode="raw_logprobs",
-        )
-        for ids in body.labels(len(prompts))
-    ]
-    return PendingReply(service.generate(model, list(zip(prompts, options, strict=True))), reply)
+        return PendingReply(service.pool(model, prompts, salt=body.cache_salt, names=names), reply)
+    options = [label_options(ids, body.cache_salt) for ids in body.labels(len(prompts))]
+    items = list(zip(prompts, options, strict=True))
+    return PendingReply(service.generate(model, items, names), reply)
 
 
-@router.post("/encode", methods=("POST", "PUT"), body=InputFields, example={"text": "Ice is cold"})
-def encode(call: Call, body: InputFields) -> PendingReply:
+@router.post("/encode", methods=("POST", "PUT"), body=EncodeBody, example={"text": "Ice is cold"})
+def encode(call: Call, body: EncodeBody) -> PendingReply:
     """A reward model's raw output, or an embedding."""
     model = call.service.model(body.lora_path or body.model, "score", "embed")
     name, given = body.given()
@@ -143,7 +140,10 @@ def encode(call: Call, body: InputFields) -> PendingReply:
             "weight_version": update.weight_version,
         }
         vector = pooling.activated(model, vector) if model.head.task == "embed" else vector
-        return {"embedding": numbers(vector), "meta_info": meta}
+        ids = (
+            {"prompt_token_ids": prompts[update.index].ids} if body.return_prompt_token_ids else {}
+        )
+        return {"embedding": numbers(vector), "meta_info": meta, **ids}
 
     def reply(updates: list[Update]) -> Any:
         items = map(item, updates, states(updates))

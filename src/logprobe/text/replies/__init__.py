@@ -1,0 +1,1 @@
+"""Reasoning and tool calls in an assistant's output: their formats, and the one parser."""
