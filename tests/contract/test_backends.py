@@ -250,6 +250,10 @@ def test_each_draw_is_the_one_that_its_seed_names(serve, folder, reference, quic
             assert token == np.argmax(shares.cumsum() > uniform(seed, len(prompt) + step))
             assert update.kept[step].tolist() == shares.nonzero()[0].tolist()
             assert close(update.scores.values[step], np.log(shares[token]))
+            among_kept = update.kept_logprobs[step]
+            assert close(among_kept, np.log(shares[update.kept[step]]))
+            if options.get("temperature") != 0:
+                assert among_kept[update.kept[step] == token] == update.scores.values[step]
 
 
 def test_masks_processors_and_their_failures(serve, folder, quick):

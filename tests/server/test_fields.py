@@ -6,6 +6,7 @@ import typing
 from pathlib import Path
 
 import pytest
+from support.families import DECODERS, build
 from support.running import serving
 
 from logprobe.server.app import ROUTES
@@ -51,9 +52,10 @@ def sound_body(place, **added):
 
 
 @pytest.fixture(scope="module")
-def client(folder, judge_folder):
+def client(save, folder, judge_folder):
     """A server of its own, because a wrongly accepted body of an admin route would change it."""
-    with serving(ModelSettings(str(folder), ("policy",)), judge_folder) as client:
+    embedder = ModelSettings(str(folder), ("embedder",), runner="pooling")
+    with serving(save(build(*DECODERS["mixtral"][:2])), judge_folder, embedder) as client:
         yield client
 
 
@@ -107,3 +109,33 @@ def test_the_document_has_the_tables(client):
         names = operation[f"x-{treatment}-fields"]
         assert names == sorted(fields("/v1/completions", treatment))
         assert f"`{names[0]}`" in operation["description"]
+
+
+TURNS = [{"role": "user", "content": "Ice"}]
+# Some fields count only beside others. Each of these is added to its route's example.
+FURTHER = {
+    "/v1/completions": [{"max_tokens": 1, "echo": False, "return_routed_experts": True}],
+    "/v1/chat/completions": [{"return_routed_experts": True}],
+    "/tokenize": [{"prompt": None, "messages": TURNS}],
+    "/v1/responses": [{"reasoning": {"effort": "low"}}],
+    **{
+        path: [{"input": None, "messages": TURNS}, {"encoding_format": "base64"}]
+        for path in ("/v1/embeddings", "/pooling", "/classify")
+    },
+}
+
+
+@pytest.mark.parametrize("path", [p for p in PLACES if p in ROUTES and not ROUTES[p].admin])
+def test_an_honoured_field_is_read(client, path, monkeypatch):
+    read, own = set(), ROUTES[path].body
+
+    def spy(body, name):
+        read.add(name)
+        return Body.__getattribute__(body, name)
+
+    monkeypatch.setattr(own, "__getattribute__", spy, raising=False)
+    for added in [{}, *FURTHER.get(path, ())]:
+        model = "embedder" if path == "/v1/embeddings" else None
+        client.post(path, **sound_body(path, model=model, **added)[1])
+    # LMDeploy's do_preprocess can only be true.
+    assert own.model_fields.keys() - read - {"do_preprocess"} == set()

@@ -23,26 +23,6 @@ IDS = random_ids(200)
 BOTH_STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
-@pytest.fixture(scope="module")
-def adapt(tmp_path_factory):
-    def adapted(base, seed=0, **settings):
-        torch.manual_seed(seed)
-        settings = {
-            "r": 5,
-            "lora_alpha": 7,
-            "target_modules": "all-linear",
-            "init_lora_weights": False,
-        } | settings
-        model, folder = (
-            peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**settings)),
-            tmp_path_factory.mktemp("lora"),
-        )
-        model.save_pretrained(folder)
-        return model.eval(), folder
-
-    return adapted
-
-
 def load(client, name, folder, **more):
     response = client.http.post(
         "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder), **more}

@@ -97,14 +97,14 @@ def plan_decisions(
         for decision in decisions:
             messages = [*opening, {"role": "user", "content": decision.worded(subject)}]
             context = answer_opening(model, service.settings, replace(chat, messages=messages))
-            labels, field = decision.labels, "questions"
+            labels, field = decision.labels, "messages"
             tokenized.append(
                 tokenize_choices(service, model, context, labels, field, None, False, True)
             )
             yield from (Prompt(field, ids) for ids in tokenized[-1].sequences)
 
     service.gather(prompts())  # It stops them as soon as they are over a limit.
-    return choice_scores(runtime, tokenized, Detail(), "questions", **options).then(
+    return choice_scores(runtime, tokenized, Detail(), "messages", **options).then(
         lambda found: [
             Verdict(decide(decision.labels, scores), own)
             for decision, scores, own in zip(decisions, found, tokenized, strict=True)

@@ -117,6 +117,7 @@ class OutputText:
         self._offsets: list[int] = []
         reasoning = layout.reasoning if layout and self._stops else None
         self._reply = ReplyParser(layout) if layout and reasoning else None
+        self._undecided = False  # Whether the text so far is the start of the reasoning's opening.
         # One that has the reasoning's end in it is meant for the reasoning.
         self._waiting = {
             stop for stop in self._stops if reasoning and reasoning.closing not in stop
@@ -131,9 +132,10 @@ class OutputText:
             self._settled.append(new)
             return None
         text = self._held + new
+        searched = 0 if self._undecided else len(self._held)
         answer, matches = self._answer_start(new, len(text)), []
         for stop in self._stops:
-            first = max(answer if stop in self._waiting else 0, len(self._held) - len(stop) + 1)
+            first = max(answer if stop in self._waiting else 0, searched - len(stop) + 1)
             if (start := text.find(stop, first)) >= 0:
                 matches.append((start + len(stop), start, stop))
         # The match that ends first wins, so the result does not depend on the tokens' borders.
@@ -144,7 +146,7 @@ class OutputText:
         # A partial match grows by the new text at most, so no place is tried again once it fails.
         pairs = zip(self._stops, self._partial, strict=True)
         self._partial = [partial_match(text, stop, before + len(new)) for stop, before in pairs]
-        cut = len(text) - max(self._partial)
+        cut = 0 if self._undecided else len(text) - max(self._partial)
         self._settled.append(text[:cut])
         self._held = text[cut:]
         return None
@@ -154,8 +156,10 @@ class OutputText:
         if not (reply := self._reply):
             return 0
         reply.feed(new)
-        if reply.answer_start is None:  # Until a reply has opened its reasoning, it may have none.
-            return 0 if reply.section == "opening" and not reply.has_reasoned else length
+        opening = reply.section == "opening" and not reply.has_reasoned
+        self._undecided = opening and bool(reply.held)
+        if reply.answer_start is None:  # White space at the start can be the answer's.
+            return 0 if opening and not reply.held else length
         return max(0, reply.answer_start - (self._decoder.length - length))
 
     def add_stop_token(self, token: int) -> None:

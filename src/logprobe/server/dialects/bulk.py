@@ -15,12 +15,13 @@ from starlette.responses import Response
 from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.formats.safetensors import safetensors_header
+from logprobe.server.dialects.common_fields import ModelField
 from logprobe.server.dialects.openai.errors import OPENAI
 from logprobe.server.dialects.reply_parts import refuse_aborted
 from logprobe.server.http.context import Call
 from logprobe.server.http.replies import ErrorFormat, PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, IdLists, Ids, Many, each
+from logprobe.server.http.schemas import IdLists, Ids, Many, each
 from logprobe.server.http.writing import Reply
 from logprobe.service.options import Options
 from logprobe.service.prompts import Prompt
@@ -36,8 +37,7 @@ router = Router(
 ROUTERS = [router]
 
 
-class BulkBody(Body):
-    model: str | None = None
+class BulkBody(ModelField):
     input_ids: IdLists
     top_k: int = Field(0, ge=-1)
     start: int | Ids = 1

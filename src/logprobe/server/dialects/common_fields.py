@@ -1,9 +1,13 @@
-"""Fields that several dialects have: SGLang's names for a request, and some that go unread.
+"""Fields that several dialects have: those that name a model or a request, and some unread ones.
 
 The unread ones are parts of the routes' tables. See `Unread`.
 """
 
-from logprobe.server.http.schemas import Body, Texts
+from logprobe.errors import RequestError
+from logprobe.models.heads import Task
+from logprobe.server.http.context import Call
+from logprobe.server.http.schemas import Body, Texts, Unread
+from logprobe.service.loading.model import ServedModel
 
 # Settings for images, audio and video. Those inputs are refused, so the settings change nothing.
 MEDIA_SETTINGS = (
@@ -28,11 +32,34 @@ NGRAM_STOPS = ("repetition_ngram_size", "repetition_ngram_threshold")
 NO_THINKING_BUDGET = {"thinking_token_budget": (-1,)}
 
 
-class SglangFields(Body):
-    """How SGLang names a request, its adapter and its part of the cache."""
+class ModelField(Body):
+    """For a route where no upstream has `lora_path`. To ignore it would give the base's numbers."""
 
+    unread = Unread(refused=("lora_path",), reasons={"lora_path": "name the adapter as the model"})
+    model: str | None = None
+
+
+class AdapterFields(Body):
     model: str | None = None
     lora_path: str | None = None
+
+    def served(self, call: Call, *tasks: Task) -> ServedModel:
+        """The model that the request names, with its adapter."""
+        if not self.lora_path:
+            return call.service.model(self.model, *tasks)
+        if self.lora_path not in call.service.adapters:
+            loaded = ", ".join(call.service.adapters) or "none"
+            raise RequestError("lora_path", f"no adapter is named so; this server has {loaded}")
+        adapted = call.service.model(self.lora_path, *tasks)
+        named = adapted if self.model in (None, "", "default") else call.service.model(self.model)
+        if named.name not in (adapted.name, adapted.parent):
+            raise RequestError("lora_path", f"it names no adapter of {named.name}")
+        return adapted
+
+
+class SglangFields(AdapterFields):
+    """How SGLang names a request and its part of the cache."""
+
     rid: str | Texts | None = None
     priority: int = 0
     cache_salt: str | None = None

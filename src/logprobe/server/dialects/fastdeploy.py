@@ -7,6 +7,7 @@ from itertools import starmap
 from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.program.arrays import Floats
+from logprobe.server.dialects.common_fields import ModelField
 from logprobe.server.dialects.messages import Message, TemplateFields
 from logprobe.server.dialects.reply_parts import Usage, error_type, input_versions, states
 from logprobe.server.http.context import Call
@@ -34,12 +35,11 @@ router = Router("FastDeploy", ErrorFormat(_shape))
 ROUTERS = [router]
 
 
-class RewardBody(TemplateFields):
+class RewardBody(ModelField, TemplateFields):
     unread = Unread(
         harmless=("request_id", "mm_processor_kwargs", "enable_thinking"),
         refused=("normalize",),
     )
-    model: str | None = None
     messages: Many[Message] | Many[Many[Message]] | Ids = []
     prompt_token_ids: Ids = []  # They take the place of the messages.
     return_token_ids: bool = False

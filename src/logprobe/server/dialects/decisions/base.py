@@ -10,6 +10,7 @@ from logprobe.api.decisions import Decision, Verdict, as_text, plan_decisions
 from logprobe.api.runtime import Runtime
 from logprobe.engine import Update
 from logprobe.errors import RequestError
+from logprobe.server.dialects.common_fields import AdapterFields
 from logprobe.server.dialects.reply_parts import input_versions, refuse_aborted
 from logprobe.server.http.context import Call
 from logprobe.server.http.replies import PendingReply
@@ -33,9 +34,8 @@ class Verdicts:
     cached_tokens: int
 
 
-class DecisionFields(Body):
+class DecisionFields(AdapterFields):
     unread = Unread(refused=("read_kwargs", "joint", "images", "files", "audio", "videos"))
-    model: str | None = None
     chat_template_kwargs: Json = {}
     cache_salt: str | None = None
     priority: int = 0
@@ -48,7 +48,7 @@ class DecisionFields(Body):
         word: Callable[[Verdicts], Json],
         system: str | None = None,
     ) -> PendingReply:
-        runtime = Runtime(call.service, call.service.model(self.model, "generate"))
+        runtime = Runtime(call.service, self.served(call, "generate"))
         options = self.pick("cache_salt", "priority")
         work = plan_decisions(
             runtime, as_text(subject), decisions, system, self.chat_template_kwargs, **options

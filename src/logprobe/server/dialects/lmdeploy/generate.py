@@ -9,14 +9,14 @@ from pydantic import Field
 from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.program.scores import Scores
-from logprobe.server.dialects.common_fields import MEDIA_SETTINGS, NGRAM_STOPS
+from logprobe.server.dialects.common_fields import MEDIA_SETTINGS, NGRAM_STOPS, ModelField
 from logprobe.server.dialects.lmdeploy.errors import LMDEPLOY
 from logprobe.server.dialects.reply_parts import finite, provenance, some_tokens
 from logprobe.server.http.context import Call
 from logprobe.server.http.lazy_json import JsonList, rows
 from logprobe.server.http.replies import PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, Ids, Json, Texts, Unread
+from logprobe.server.http.schemas import Ids, Json, Texts, Unread
 from logprobe.service.options import Options
 from logprobe.service.prompts import make_prompt
 from logprobe.service.settings import LogprobsMode
@@ -29,12 +29,11 @@ def session_name(session_id: int) -> str:
     return f"\0session {session_id}"
 
 
-class SessionBody(Body):
+class SessionBody(ModelField):
     unread = Unread(
         harmless=(*MEDIA_SETTINGS, "spaces_between_special_tokens"),
         refused=(*NGRAM_STOPS, "image_data", "return_routed_experts"),
     )
-    model: str | None = None
     prompt: str | None = None
     input_ids: Ids | None = None
     session_id: int = -1

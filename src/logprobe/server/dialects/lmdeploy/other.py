@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from logprobe.engine import Update
 from logprobe.errors import RequestError
+from logprobe.server.dialects.common_fields import ModelField
 from logprobe.server.dialects.lmdeploy.errors import LMDEPLOY
 from logprobe.server.dialects.lmdeploy.generate import session_name
 from logprobe.server.dialects.reply_parts import Usage, input_versions, refuse_aborted, states
@@ -49,8 +50,7 @@ def encode(call: Call, body: EncodeBody) -> Json:
     return {"input_ids": one_by_one(lists), "length": [len(ids) for ids in found]}
 
 
-class PerplexityBody(Body):
-    model: str | None = None
+class PerplexityBody(ModelField):
     input: str | Ids
     cache_salt: str | None = None
 
@@ -75,9 +75,8 @@ def get_ppl(call: Call, body: PerplexityBody) -> PendingReply:
     return PendingReply(call.service.generate(model, [(prompt, options)]), reply)
 
 
-class RewardInputBody(Body):
+class RewardInputBody(ModelField):
     unread = Unread(harmless=("encoding_format", "dimensions", "user"))
-    model: str | None = None
     input: Inputs
 
 

@@ -8,7 +8,6 @@ from urllib.parse import quote
 from pydantic import ConfigDict, Field
 
 from logprobe.errors import RequestError
-from logprobe.models.heads import Task
 from logprobe.server.dialects.common_fields import (
     BOOKKEEPING,
     MEDIA_SETTINGS,
@@ -135,19 +134,6 @@ class SamplingFields(SamplerFields):
 
 class CallFields(SglangFields):
     request_id: str | None = None
-
-    def served(self, call: Call, *tasks: Task) -> ServedModel:
-        """The model that the request names, with its adapter."""
-        if not self.lora_path:
-            return call.service.model(self.model, *tasks)
-        if self.lora_path not in call.service.adapters:
-            loaded = ", ".join(call.service.adapters) or "none"
-            raise RequestError("lora_path", f"no adapter is named so; this server has {loaded}")
-        adapted = call.service.model(self.lora_path, *tasks)
-        named = adapted if self.model in (None, "", "default") else call.service.model(self.model)
-        if named.name not in (adapted.name, adapted.parent):
-            raise RequestError("lora_path", f"it names no adapter of {named.name}")
-        return adapted
 
     def identify(self, call: Call, prefix: str) -> tuple[str, dict[str, str]]:
         """The reply's id, and the headers that go with it."""

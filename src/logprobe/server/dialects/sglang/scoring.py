@@ -10,6 +10,7 @@ from pydantic import Field
 from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.program.arrays import Floats
+from logprobe.server.dialects.common_fields import ModelField
 from logprobe.server.dialects.labels import label_logprobs, label_options, prompt_usage
 from logprobe.server.dialects.reply_parts import input_versions, states
 from logprobe.server.dialects.sglang.errors import SGLANG
@@ -18,7 +19,7 @@ from logprobe.server.http.context import Call
 from logprobe.server.http.lazy_json import numbers, one_by_one
 from logprobe.server.http.replies import ErrorFormat, PendingReply
 from logprobe.server.http.routing import Router
-from logprobe.server.http.schemas import Body, IdLists, Ids, Json, Texts, Unread, each
+from logprobe.server.http.schemas import IdLists, Ids, Json, Texts, Unread, each
 from logprobe.service import pooling
 from logprobe.service.prompts import as_batch, make_prompt
 
@@ -28,7 +29,7 @@ router = Router(
 )
 
 
-class LabelScoreBody(Body):
+class LabelScoreBody(ModelField):
     unread = Unread(
         refused=(
             *("return_pooled_hidden_states", "score_extraction_token"),
@@ -36,7 +37,6 @@ class LabelScoreBody(Body):
         ),
         neutral={"embed_override_token_id": ()},
     )
-    model: str | None = None
     rid: str | None = None
     cache_salt: str | None = None
     query: str | Ids | None = None
