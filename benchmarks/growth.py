@@ -1,4 +1,4 @@
-"""Time and memory at ten times the size of a prompt, a batch, a stop list and a file.
+"""Time and memory at ten times the size of a prompt, a batch, a stop list, a file and a reply.
 
 The model is tiny, so that the costs around it show. Linux only.
 """
@@ -15,6 +15,9 @@ from typing import Any
 
 import transformers
 from common import MODEL, launch
+
+from logprobe.text.replies.formats import CALL_FORMATS, REASONING_FORMATS, Layout
+from logprobe.text.replies.parser import ReplyParser
 
 
 def words(count: int) -> str:
@@ -59,11 +62,33 @@ def file_job(folder: str, rows: int) -> tuple[float, int]:
     return time.perf_counter() - start, int(peak) * 1024
 
 
+def parsing_time(name: str, length: int) -> float:
+    """The slowest of some replies that are made to be hard, each fed four characters at a time."""
+    calls, took = CALL_FORMATS[name], 0.0
+    opening = [*calls.openings, "<|channel|> to=functions.f<|message|>"][0]
+    fillers = (" ", "<", "' ", '\\"', "</parameter> ", opening, "f(a=1),")
+    starts = ("", opening + '{"a": "', opening + "[f(a='", opening + "<function=f><parameter=a>")
+    for text in (
+        start + filler * (length // len(filler)) for start in starts for filler in fillers
+    ):
+        parser = ReplyParser(Layout(REASONING_FORMATS.get(name, REASONING_FORMATS["think"]), calls))
+        began = time.perf_counter()
+        for at in range(0, len(text), 4):
+            parser.feed(text[at : at + 4])
+        parser.feed("", final=True)
+        took = max(took, time.perf_counter() - began)
+    return took
+
+
 def show(name: str, size: int, run: Callable[[int], tuple[float, int]]) -> None:
     for amount in (size, 10 * size):
         took, memory = run(amount)
         print(f"{amount:,} {name}: {took:.2f} s, {memory / 1e6:.0f} MB")
 
+
+for name in CALL_FORMATS:
+    short, long = (parsing_time(name, length) for length in (20_000, 200_000))
+    print(f"20,000 and 200,000 characters of a reply in {name}: {short:.3f} and {long:.3f} s")
 
 with tempfile.TemporaryDirectory() as folder:
     shape = {

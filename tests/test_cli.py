@@ -74,6 +74,7 @@ def test_several_models_and_the_best_of_n_example(folder, judge_folder):
         (["{folder}", "{folder}"], "two models are named"),
         (["{folder}", "--chat-template", "missing.jinja"], "--chat-template"),
         (["{folder}", "--lora-modules", "a={folder}"], "no adapter_config.json"),
+        (["{folder}", "--return-sampling-mask"], "processed_logprobs"),
         (["{folder}", "--port", "{busy}"], "cannot listen"),
     ],
 )

@@ -67,7 +67,9 @@ OUTPUTS = {
     "gpu-0": (SCORE % "", [r'"token_logprobs":\[null,<near_is>']),
     "lmdeploy-0": ("", [r'"output_token_logprobs":\[(\[-[\d.e-]+,\d+\],?){1,4}\]']),
     "openai-0": ("", [r'"token_logprobs":\[null,<is>,<cold>\]']),
-    "openai-1": ("", [r"\|words *\|.*\|perplexity *\|.*\| *<perplexity>"]),
+    "openai-1": ("", [r'"text":"The river that flows".*"logprob":-1\.0\d+,']),
+    "decisions-0": ("", [r'"noul":0\.\d+,.*"probabilities":{"billing":0\.\d+,"repairs":0\.']),
+    "openai-2": ("", [r"\|words *\|.*\|perplexity *\|.*\| *<perplexity>"]),
     "performance-0": ("", [r"(?s)single.*\d"]),
     "python-0": (
         "",

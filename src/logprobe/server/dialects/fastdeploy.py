@@ -4,6 +4,8 @@ import time
 import uuid
 from itertools import starmap
 
+from pydantic import Field
+
 from logprobe.engine import Update
 from logprobe.errors import RequestError
 from logprobe.program.arrays import Floats
@@ -40,7 +42,7 @@ class RewardBody(ModelField, TemplateFields):
         harmless=("request_id", "mm_processor_kwargs", "enable_thinking"),
         refused=("normalize",),
     )
-    messages: Many[Message] | Many[Many[Message]] | Ids = []
+    messages: Many[Message] | Many[Many[Message]] | Ids = Field(default_factory=list)
     prompt_token_ids: Ids = []  # They take the place of the messages.
     return_token_ids: bool = False
     user: str | None = None

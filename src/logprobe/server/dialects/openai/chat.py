@@ -50,7 +50,7 @@ class ChatBody(TextFields, ThinkingFields):
             **dict.fromkeys(("reasoning_max_tokens", "response_max_tokens"), ()),
         },
     )
-    messages: Many[Message] | str = []
+    messages: Many[Message] | str = Field(default_factory=list)
     # They take the place of the rendered messages.
     input_ids: Ids = Field([], validation_alias=AliasChoices("input_ids", "prompt_token_ids"))
     disable_chat_template: bool = False  # FastDeploy's: the first message is the whole prompt.
