@@ -1,114 +1,193 @@
-"""Compiles every Triton kernel for a card that is not here, as real models would launch it.
+"""Runs steps of real models' shapes through Triton's own launch path, for a card that is not here.
 
-It prints a line of JSON for each. It must run in a process without TRITON_INTERPRET.
+python -m support.compiling CAPABILITY MODEL...
+
+Only the driver is a stand-in, so Triton specialises, compiles and checks each kernel as it would
+there. It prints a line of JSON for each launch. TRITON_INTERPRET must not be set.
 """
 
 import json
+import math
 import re
 import sys
-from dataclasses import replace
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
-from logprobe.backends.pytorch.batch import Layout
-from logprobe.backends.pytorch.kernels import Epilogue
+from logprobe.backends.pytorch.batch import pack
+from logprobe.backends.pytorch.cache import Cache
+from logprobe.backends.pytorch.layers import Layers
+from logprobe.backends.pytorch.split import Share
 from logprobe.backends.pytorch.triton_kernels import TritonKernels
-from logprobe.backends.pytorch.weights import Matrix
-from logprobe.program.operations import Attend, Convolve, DeltaRule, Norm
+from logprobe.backends.pytorch.weights import DTYPES, TorchWeights
+from logprobe.models.definition import Origin
+from logprobe.models.heads import build_head
+from logprobe.program.step import Span
 
-CAPABILITY, SHARED_BYTES = map(int, sys.argv[1:])
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+META = torch.device("meta")
 
 
-def compile_instead(kernel, *arguments, grid, warmup, **named):
-    given = dict(zip(kernel.arg_names, arguments, strict=False))
-    constants = {name: named.pop(name) for name in kernel.arg_names if name in named}
-    constants |= {name: None for name, value in given.items() if value is None}
-    signature = {
-        n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names
+def _config(kind, name, width, inner, heads, key_heads, size, vocabulary, **more):
+    return {
+        "model_type": kind,
+        "architectures": [name],
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": size,
+        "vocab_size": vocabulary,
+        "num_hidden_layers": len(more.get("layer_types", "1")),
+        "max_position_embeddings": 32768,
+        **more,
     }
-    aligned = {
-        (i,): [["tt.divisibility", 16]] for i, a in enumerate(arguments) if torch.is_tensor(a)
-    }
-    built = triton.compile(
-        ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", CAPABILITY, 32), named
+
+
+_LLAMA = _config("llama", "LlamaForCausalLM", 4096, 14336, 32, 8, 128, 128256)
+_BOTH = {"layer_types": ["sliding_attention", "full_attention"]}
+# Each has its config, its number format, and its ranks.
+MODELS = {
+    "llama-8b": (_LLAMA, "bfloat16", 1),
+    "qwen3.5-35b-a3b": (
+        _config(
+            *("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", 2048, 512, 16, 2, 256, 248320),
+            layer_types=["linear_attention", "full_attention"],
+            linear_num_key_heads=16,
+            linear_num_value_heads=32,
+            linear_key_head_dim=128,
+            linear_value_head_dim=128,
+            num_experts=256,
+            num_experts_per_tok=8,
+            moe_intermediate_size=512,
+            shared_expert_intermediate_size=512,
+        ),
+        "bfloat16",
+        1,
+    ),
+    "llama-8b-int8-tp4": (_LLAMA, "int8", 4),
+    "gpt-oss-20b": (
+        _config(
+            *("gpt_oss", "GptOssForCausalLM", 2880, 2880, 64, 8, 64, 201088),
+            num_local_experts=32,
+            num_experts_per_tok=4,
+            sliding_window=128,
+            **_BOTH,
+        ),
+        "bfloat16",
+        1,
+    ),
+    "gemma-4-31b": (
+        _config(
+            *("gemma4_text", "Gemma4ForCausalLM", 5376, 21504, 32, 16, 256, 262144),
+            global_head_dim=512,
+            hidden_size_per_layer_input=0,
+            sliding_window=1024,
+            final_logit_softcapping=30.0,
+            **_BOTH,
+        ),
+        "bfloat16",
+        1,
+    ),
+    "bert-base": (
+        _config("bert", "BertForSequenceClassification", 768, 3072, 12, 12, 64, 30522),
+        "float32",
+        1,
+    ),
+}
+
+
+class Driver:
+    """Has the card's facts, and records what would be launched."""
+
+    def __init__(self, capability):
+        self._capability, self.launches = capability, []
+        facts = {"max_shared_mem": SHARED_BYTES[capability]}
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: facts,
+            load_binary=lambda *arguments: (1, 1, 0, 0, 1024),
+            unload_module=lambda module: None,
+        )
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self._capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: self.launches.append((source, metadata, arguments[:3]))
+
+
+def program_of(config):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        origin = Origin.read(Path(folder), None, "auto")
+        family = origin.family({})
+        hidden = family.backbone()
+        family.graph.end_body()
+        task = origin.task(family)
+        _, output, vocabulary = build_head(
+            family, hidden, task, origin.architecture, Path(folder), False
+        )
+    return family.graph.finish(hidden, output, vocabulary, family.logit_cap, family.causal)
+
+
+def run_steps(name, kernels):
+    """Yields the name of each kind of step once it has run."""
+    config, number_format, ranks = MODELS[name]
+    program, dtype = program_of(config), DTYPES.get(number_format, torch.bfloat16)
+    program = Share(program, 0, ranks).program if ranks > 1 else program
+    weights = TorchWeights(program, dtype, number_format == "int8", META)
+    cache = Cache(program, dtype, 256, 2, META)
+    layers = Layers(program, weights, cache, kernels, lambda own: own.new_empty(ranks, *own.shape))
+    steps = {"prefill": Span([0] * 2048, 0, [0] * 64), "one stream": Span([0], 8191, [0] * 256)}
+    for step, span in steps.items():
+        layout, packed = pack([span], 4, program.causal, cache.sink, padded=step != "prefill")
+        layers.run_body(layout.view(torch.empty(len(packed), dtype=torch.int32, device=META)))
+        if program.vocabulary is None:
+            layers.run_head(cache.hidden[:1])
+        else:
+            logits = layers.logits([0] * len(span.tokens))
+            kernels.summarize(logits, logits.new_empty(len(logits), dtype=torch.int64))
+            kernels.reaching(logits[:1], [0.5])
+        yield step
+
+
+def main():
+    triton.runtime.driver.set_active(driver := Driver(capability := int(sys.argv[1])))
+    kernels, built = TritonKernels(META), {}
+    kernels.shared_bytes = SHARED_BYTES[capability]
+    triton.knobs.runtime.kernel_load_end_hook.add(
+        lambda module, function, name, files, key: built.update({key: files})
     )
-    facts = {"shared": built.metadata.shared, "cubin": len(built.asm["cubin"])}
-    facts |= {
-        "tf32": "tf32" in built.asm["ptx"],
-        "mma": bool(re.search(r"mma[._]", built.asm["ptx"])),
-    }
-    print(json.dumps({"name": kernel.__name__, "dtype": signature[kernel.arg_names[0]], **facts}))
+    for name in sys.argv[2:]:
+        for step in run_steps(name, kernels):
+            for source, metadata, grid in driver.launches:
+                files = {Path(file).suffix: file for file in built[metadata.hash].values()}
+                ptx = Path(files[".ptx"]).read_text()
+                facts = {
+                    "model": name,
+                    "step": step,
+                    "kernel": metadata.name,
+                    "variant": metadata.hash,
+                    "dtype": next(iter(source.signature.values())),
+                    "programs": math.prod(grid),
+                    "shared": metadata.shared,
+                    "tf32": "tf32" in ptx,
+                    "mma": bool(re.search(r"mma[._]", ptx)),
+                    "cubin": files[".cubin"],
+                }
+                print(json.dumps(facts))
+            driver.launches.clear()
 
 
-def empty(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-triton.JITFunction.run = compile_instead
-kernels = TritonKernels(torch.device("meta"))
-kernels.shared_bytes = SHARED_BYTES
-half, wide, bounds = torch.bfloat16, empty(9, 4096), empty(9, dtype=torch.int32)
-for dtype, matrix, epilogue, groups in [
-    (half, Matrix(empty(4096, 4096, dtype=half)), Epilogue(wide, wide, accumulate=True), None),
-    (half, Matrix(empty(28672, 4096, dtype=half), gated=True), Epilogue(activation="silu"), None),
-    (half, Matrix(empty(128256, 4096, dtype=half)), Epilogue(cap=30.0), None),
-    (half, Matrix(empty(3072, 768, dtype=torch.int8), wide), Epilogue(activation="gelu"), None),
-    (
-        half,
-        Matrix(empty(8, 1536, 2048, dtype=half), gated=True),
-        Epilogue(activation="gelu_tanh"),
-        bounds,
-    ),
-    (
-        half,
-        Matrix(empty(8, 5760, 2880, dtype=half), gated=True),
-        Epilogue(None, wide, "clamped_silu", 7.0),
-        bounds,
-    ),
-    (
-        half,
-        Matrix(empty(2048, 1024, dtype=half)),
-        Epilogue(activation="sigmoid", divisor=8.0),
-        None,
-    ),
-    (half, Matrix(empty(77, 5, dtype=half)), Epilogue(activation="relu"), None),
-    (torch.float32, Matrix(empty(4096, 4096)), Epilogue(activation="tanh"), None),
-]:
-    out = empty(9, matrix.outputs, dtype=dtype if matrix.gated else torch.float32)
-    kernels.matmul(empty(9, matrix.values.shape[-1], dtype=dtype), matrix, out, epilogue, groups)
-
-for size, centered in ((8192, False), (768, True), (128, False)):
-    op = Norm(0, 1, 0, None, 1e-5, centered, 0, 1)
-    kernels.norm(
-        empty(9, size), empty(9, size, dtype=half), empty(size), wide if centered else None, op
-    )
-
-batch = Layout(9, 9).view(empty(999, dtype=torch.int32))
-for dtype, heads, keys, size, window, cap, causal in [
-    (half, 32, 8, 128, 0, 0.0, True),
-    (half, 8, 4, 256, 4096, 50.0, True),
-    (half, 12, 12, 32, 0, 0.0, False),
-    (half, 12, 12, 64, 65, 0.0, False),
-    (half, 16, 2, 512, 0, 0.0, True),
-    (half, 64, 8, 64, 128, 0.0, True),
-    (torch.float32, 9, 3, 64, 0, 0.0, True),
-]:
-    projected, cache = empty(9, (heads + 2 * keys) * size), empty(2, 64, keys, size, dtype=dtype)
-    op, angles = Attend(0, 1, 2, 0, heads, window, 0.1, cap), empty(9, size) if causal else None
-    op, sinks = replace(op, stores=size != 512), empty(heads) if heads == 64 else None
-    out = empty(9, heads * size, dtype=dtype)
-    kernels.attend(projected, angles, cache, sinks, out, batch, op, causal)
-
-for taps, bias, activation in ((4, None, "silu"), (3, empty(6144), "none")):
-    x, op = empty(9, 6144), Convolve(0, 1, 0, 0, None, activation)
-    kernels.convolve(x, empty(2, 1, taps - 1, 6144), empty(taps * 6144), bias, x, batch, op)
-decay, op = (empty(32), empty(32)), DeltaRule(0, 1, 2, 0, 16, 0, 1)
-kernels.delta_rule(empty(9, 8192), empty(9, 64), empty(2, 32, 128, 128), decay, wide, batch, op)
-
-for size in (128256, 8):
-    kernels.summarize(empty(9, size), empty(9, dtype=torch.int64))
-kernels.reaching(empty(1, 50257), [0.5])
+if __name__ == "__main__":
+    main()

@@ -21,7 +21,8 @@ def service_for(*models, dtype="auto", backend=None, threads=None, **settings):
     models = [
         m if isinstance(m, ModelSettings) else ModelSettings(str(m), **stored) for m in models
     ]
-    settings = {"kv_cache_tokens": 16384, "hardware": Hardware("cpu", threads=threads)} | settings
+    hardware = Hardware("cpu", threads=threads)
+    settings = {"kv_cache_tokens": 16384, "hardware": hardware, "self_test": False} | settings
     return closing(Service(models, Settings(**settings), backend))
 
 

@@ -72,6 +72,7 @@ class Model:
         device: str | None = None,
         tensor_parallel_size: int = 1,
         gpu_memory_utilization: float = 0.9,
+        enforce_eager: bool = False,
         kv_cache_tokens: int | None = None,
         progress: bool = True,
         name: str | None = None,
@@ -89,6 +90,7 @@ class Model:
             device=device,
             tensor_parallel_size=tensor_parallel_size,
             gpu_memory_utilization=gpu_memory_utilization,
+            enforce_eager=enforce_eager,
             kv_cache_tokens=kv_cache_tokens,
         )
         model, settings = options.settings(source, name)

@@ -51,9 +51,4 @@ def open_backend(hardware: Hardware) -> Backend:
     from logprobe.backends.pytorch.parallel import ParallelBackend
 
     devices = find_devices(device, hardware.tensor_parallel_size)
-    arguments = hardware.threads, hardware.gpu_memory_utilization
-    return (
-        ParallelBackend(devices, *arguments)
-        if devices[1:]
-        else TorchBackend(devices[0], *arguments)
-    )
+    return ParallelBackend(devices, hardware) if devices[1:] else TorchBackend(devices[0], hardware)

@@ -13,3 +13,4 @@ class Hardware:
     threads: int | None = None
     tensor_parallel_size: int = 1
     gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False  # Whether to do without CUDA graphs.

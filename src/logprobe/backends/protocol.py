@@ -1,7 +1,7 @@
 """What the layers above ask of a back end."""
 
 from collections.abc import Mapping
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 from logprobe.program.arrays import Floats
 from logprobe.program.encodings import Codes, Encoding
@@ -58,6 +58,25 @@ class Runner(Protocol):
     def write_snapshot(self, snapshot: int, content: bytes, /) -> None: ...
 
 
+@runtime_checkable
+class LaunchingRunner(Protocol):
+    """What the self-test asks of a runner that launches kernels on a device."""
+
+    def capture_graphs(self, longest: int, /) -> str | None:
+        """Captures the steps that decode sequences of up to so many tokens, or says why not."""
+
+    def run_plainly(self, step: Step, /) -> list[int]:
+        """Runs a step with no graph."""
+
+    def drop_graphs(self, reason: str, /) -> None: ...
+
+    def compare_kernels(self, step: Step, /) -> None:
+        """Runs a step, and beside each kernel plain PyTorch on the same inputs."""
+
+    def kernel_errors(self) -> Mapping[str, float]:
+        """Each kernel's largest error in those steps, as a share of its row's largest value."""
+
+
 class Backend(Protocol):
     """A kind of hardware: it allocates weights and starts runners on them."""
 
@@ -68,6 +87,7 @@ class Backend(Protocol):
     exact: bool  # Whether it keeps the promise.
     shares_cache: bool  # Whether cache memory that one model does not use is free for another.
     has_w8a8: bool  # Whether it can compute in that format.
+    has_tensor_cores: bool  # Whether it runs our kernels on a GPU, where float32 does not use them.
     arithmetic: str  # Equal for back ends that give the same bits.
 
     def describe(self) -> str: ...

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from logprobe.cli import bench, files, profile, serve
+from logprobe.cli import bench, check, files, profile, serve
 from logprobe.cli import eval as harness
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     files.compare,
     files.generate,
     files.reward,
+    check.check,
     bench.bench,
     profile.profile,
 ):

@@ -134,6 +134,7 @@ def score(
     device: options.Device = None,
     tensor_parallel_size: options.Ranks = 1,
     gpu_memory_utilization: options.Utilization = 0.9,
+    enforce_eager: options.Eager = False,
     ray: Ray = None,
 ) -> None:
     """Score each row's text, continuation, choices, conversation or preference pair."""
@@ -177,6 +178,7 @@ def compare(
     device: options.Device = None,
     tensor_parallel_size: options.Ranks = 1,
     gpu_memory_utilization: options.Utilization = 0.9,
+    enforce_eager: options.Eager = False,
     ray: Ray = None,
 ) -> None:
     """Take the exact KL divergence from model A to each model B, at every token of a file."""
@@ -224,6 +226,7 @@ def generate(
     device: options.Device = None,
     tensor_parallel_size: options.Ranks = 1,
     gpu_memory_utilization: options.Utilization = 0.9,
+    enforce_eager: options.Eager = False,
     ray: Ray = None,
 ) -> None:
     """Continue each row's prompt, or answer its messages. Each sample is a row of output."""
@@ -261,6 +264,7 @@ def reward(
     device: options.Device = None,
     tensor_parallel_size: options.Ranks = 1,
     gpu_memory_utilization: options.Utilization = 0.9,
+    enforce_eager: options.Eager = False,
     ray: Ray = None,
 ) -> None:
     """Add a reward model's output for each row's messages, or its prompt and response."""

@@ -54,10 +54,14 @@ Utilization = Annotated[
         max=1,
     ),
 ]
+Eager = Annotated[
+    bool,
+    Option("--enforce-eager", help="On a GPU, launch kernels one by one, with no CUDA graphs."),
+]
 
 
 def hardware(flags: Mapping[str, Any]) -> Hardware:
     """Reads the hardware flags. LMDeploy's `turbomind` leaves the choice to logprobe."""
-    chosen = {each.name: flags[each.name] for each in fields(Hardware)}
+    chosen = {each.name: flags.get(each.name, each.default) for each in fields(Hardware)}
     chosen["backend"] = chosen["backend"].replace("turbomind", "auto")
     return Hardware(**chosen)

@@ -50,7 +50,10 @@ _RUNNERS: dict[str, Any] = {"generate": "generate"} | dict.fromkeys(
 _ALWAYS_ON = (
     *("--enable-prefix-caching", "--enable-chunked-prefill", "--enable-prompt-embeds"),
     *("--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--enable-scale-out"),
-    *("--enable-abort-handling", "--enable-return-hidden-states", "--enforce-eager"),
+    *(
+        "--enable-abort-handling",
+        "--enable-return-hidden-states",
+    ),
     *("--enable-deterministic-inference", "--trust-remote-code", "--disable-log-requests"),
     *("--disable-uvicorn-access-log", "--enable-lora"),
     "--enable-sleep-mode",
@@ -182,6 +185,7 @@ def serve(
     device: options.Device = None,
     tensor_parallel_size: options.Ranks = 1,
     gpu_memory_utilization: options.Utilization = 0.9,
+    enforce_eager: options.Eager = False,
     max_num_seqs: Annotated[
         int, _option("Sequences that run at once.", min=1)
     ] = Settings.max_num_seqs,

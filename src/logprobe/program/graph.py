@@ -250,19 +250,19 @@ class Graph:
         limit: float = 0.0,
     ) -> Value:
         inner = sum(source.count for source in experts[0].up) // 2
-        rows, columns = Split.of_channels(inner, gated=True), Split.of_channels(inner)
         up, down = [], []
         for expert in experts:
-            up.append(self.matrix(MatrixSlot(tuple(expert.up), x.width, True, row_split=rows)))
-            down.append(self.matrix(MatrixSlot(tuple(expert.down), inner, column_split=columns)))
+            up.append(self.matrix(MatrixSlot(tuple(expert.up), x.width, True)))
+            down.append(self.matrix(MatrixSlot(tuple(expert.down), inner)))
         out = self._value(x.width)
         op = ops.Experts(
             x.number, out.number, router.number, (*up,), (*down,), activation, chosen, renormalize
         )
         if experts[0].up_bias:
-            stacked = rows.with_runs(*rows.runs * len(experts))
-            up_bias = self._vector([s for e in experts for s in e.up_bias], split=stacked)
-            down_bias = self._vector([s for e in experts for s in e.down_bias])
+            split = Split(len(experts), (2 * inner,))  # A rank takes whole experts.
+            up_bias = self._vector([s for e in experts for s in e.up_bias], split=split)
+            split = split.with_runs(x.width)
+            down_bias = self._vector([s for e in experts for s in e.down_bias], split=split)
             op = replace(op, up_bias=up_bias, down_bias=down_bias)
         factors = self._vector([vector(scales, len(experts))]) if scales else None
         self._operations.append(replace(op, scales=factors, limit=limit))

@@ -204,19 +204,6 @@ class Experts(_Declared):
     limit: float = 0.0
 
 
-@dataclass(frozen=True)
-class SumRanks(_Declared):
-    """out = onto + the sum of every rank's source, in rank order.
-
-    Only a back end that divides a program puts these into its shares.
-    """
-
-    reads = ("source", "onto")
-    source: int
-    out: int
-    onto: int | None
-
-
 Operation = (
     Lookup
     | Norm
@@ -229,7 +216,6 @@ Operation = (
     | Convolve
     | DeltaRule
     | Experts
-    | SumRanks
 )
 
 

@@ -33,7 +33,7 @@ class Split:
 
     units: int
     runs: tuple[int, ...]
-    granule: int = 1  # Ranks take multiples of this many units, if there are enough.
+    granule: int = 1  # Ranks take multiples of this many units, if they cannot be even.
 
     @property
     def size(self) -> int:
@@ -43,8 +43,8 @@ class Split:
         return Split(self.units, runs, self.granule)
 
     @classmethod
-    def of_channels(cls, count: int, gated: bool = False) -> "Split":
-        return cls(count, (1, 1) if gated else (1,), granule=16)  # Kernels like 16.
+    def of_channels(cls, count: int) -> "Split":
+        return cls(count, (1,), granule=16)  # Kernels like 16.
 
 
 @dataclass(frozen=True)

@@ -78,5 +78,6 @@ class Settings:
     logits_processor_pattern: str | None = None
     trust_request_chat_template: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    self_test: bool | None = None  # By default, only on a GPU.
     log_prompts: bool = False
     limits: Limits = field(default_factory=Limits)

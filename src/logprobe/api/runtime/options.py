@@ -32,6 +32,7 @@ class LoadOptions:
     device: str | None = None
     tensor_parallel_size: int = 1
     gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
     kv_cache_tokens: int | None = None
 
     @classmethod

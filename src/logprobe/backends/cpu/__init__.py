@@ -31,6 +31,7 @@ class CpuBackend:
     block_tokens = _native.BLOCK_TOKENS
     step_tokens = 576
     exact = shares_cache = has_w8a8 = True
+    has_tensor_cores = False
     arithmetic = "cpu 1"  # Raised whenever a kernel's bits change.
 
     def __init__(self, threads: int | None = None, isa: str | None = None) -> None:

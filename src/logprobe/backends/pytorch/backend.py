@@ -5,14 +5,16 @@ import importlib.util
 import logging
 import os
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
+from logprobe.backends.hardware import Hardware
 from logprobe.backends.protocol import Weights
 from logprobe.backends.pytorch.batch import BLOCK_TOKENS
 from logprobe.backends.pytorch.cache import Cache
 from logprobe.backends.pytorch.kernels import Kernels
+from logprobe.backends.pytorch.layers import Gather
 from logprobe.backends.pytorch.plain import PlainKernels
 from logprobe.backends.pytorch.runner import TorchRunner
 from logprobe.backends.pytorch.weights import DTYPES, Adapter, TorchWeights, make_adapter
@@ -22,8 +24,9 @@ from logprobe.program.arrays import Floats
 from logprobe.program.operations import Dtype, Experts, Linear, Program
 
 log = logging.getLogger(__name__)
-_KERNELS_VERSION = 1  # Raised whenever a kernel's bits change.
+_KERNELS_VERSION = 2  # Raised whenever a kernel's bits change.
 _HEAD_BYTES = 1 << 30  # For a tile of logits, and for sorting it.
+_MOST_LEFT = 0.1  # Of a card. More would keep two servers with 0.45 each from sharing one.
 _LIVE_COPIES = 3  # Of a step's widest float32 result.
 
 
@@ -74,6 +77,14 @@ def _kernels(device: torch.device) -> Kernels:
         ) from error
 
 
+def room_on_card(total: int, free: int, own: int, utilization: float) -> int:
+    """The bytes that this process may still take, beside the `own` that it has.
+
+    It stays within its share of the card. If others are there too, it leaves them room to grow.
+    """
+    return int(min(total * utilization - own, free - total * min(1 - utilization, _MOST_LEFT)))
+
+
 def _widest_result(program: Program, ranks: int) -> int:
     products = [program.matrices[op.matrix].rows for op in program.body if isinstance(op, Linear)]
     copies = [op.chosen for op in program.body if isinstance(op, Experts)]
@@ -85,20 +96,21 @@ class TorchBackend:
     shares_cache = has_w8a8 = False
     leaves_a_cpu = False  # Its steps are Python too, and need the interpreter's lock.
 
-    def __init__(self, device: str, threads: int | None, utilization: float) -> None:
-        self.device, self._utilization = torch.device(device), utilization
+    def __init__(self, device: str, hardware: Hardware) -> None:
+        self.device, self._hardware, threads = torch.device(device), hardware, hardware.threads
         self.threads = threads or available_cores()
         if threads and self.device.type == "cpu":
             torch.set_num_threads(threads)
         self.kernels = _kernels(self.device)
         self.exact = self.kernels.exact
         on_gpu = self.device.type == "cuda"
+        self.has_tensor_cores = on_gpu and self.exact
         self.step_tokens = 8192 if on_gpu else 576
         self._card = torch.cuda.get_device_name(self.device) if on_gpu else self.device.type.upper()
         self.arithmetic = (
             f"{self._card}, {self.kernels.name}, {torch.__version__}, {_KERNELS_VERSION}"
         )
-        self.sum_ranks: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.gather: Gather | None = None
         self.ranks, self._widest = 1, 0
 
     def describe(self) -> str:
@@ -109,9 +121,9 @@ class TorchBackend:
             return host_cache_budget(one_context)
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
-        allowed = total * self._utilization - torch.cuda.memory_reserved(self.device)
+        own, share = torch.cuda.memory_reserved(self.device), self._hardware.gpu_memory_utilization
         workspace = _HEAD_BYTES + step_tokens * self._widest * 4 * _LIVE_COPIES
-        return int(min(allowed, free)) - workspace
+        return room_on_card(total, free, own, share) - workspace
 
     def block_bytes(self, program: Program, dtype: Dtype) -> int:
         return Cache.block_bytes(program, DTYPES[dtype])
@@ -155,7 +167,8 @@ class TorchBackend:
             cache = Cache(program, weights.dtype, blocks, snapshots, self.device)
         except RuntimeError as error:
             raise MemoryError(f"the cache does not fit: {error}") from error
-        return TorchRunner(program, weights, cache, self.kernels, self.sum_ranks)
+        eager = self._hardware.enforce_eager
+        return TorchRunner(program, weights, cache, self.kernels, self.gather, eager)
 
     def failure(self) -> str | None:
         return None

@@ -16,6 +16,10 @@ BLOCK_TOKENS = 32
 # length of its span if it is the span's first tile, or else 0.
 TILE_FIELDS = 6
 _ROW_FIELDS = 7
+SEGMENT_KEYS = 512  # Attention sums so many keys at a time, from fixed positions, and merges those.
+# A step with no more tiles than this would leave a card idle, so its segments are spread out.
+FEW_TILES = 16
+_MOST_PARTS = 4096  # Rows times segments. Each keeps a result for every head until the merge.
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Batch:
     saves: Tensor  # The snapshot that gets the state after the row, or -1.
     tiles: Tensor
     tables: Tensor
+    spread: int = 1  # If not 1, a tile has a program for each segment, and has no more than this.
     embedded: list[tuple[int, Tensor]] = field(default_factory=list)  # Each with its first row.
     adapted: list[tuple[Adapter, Tensor]] = field(default_factory=list)  # Each with its rows.
     taps: Sequence[Tap] = ()
@@ -46,6 +51,7 @@ def _aligned(count: int) -> int:
 class Layout:
     rows: int
     tiles: int
+    spread: int = 1
 
     @property
     def tables_start(self) -> int:
@@ -61,7 +67,24 @@ class Layout:
             *(tokens, positions, slots, segments, offsets, snapshots, saves),
             tiles[: self.tiles * TILE_FIELDS].view(self.tiles, TILE_FIELDS),
             packed[self.tables_start :],
+            self.spread,
         )
+
+
+def layout_for(rows: int, tiles: int, keys: int) -> Layout:
+    """Lays out a step whose longest sequence has `keys` tokens. Few sizes make few graphs."""
+    spread = 1
+    while spread * SEGMENT_KEYS < keys:
+        spread *= 16
+    return Layout(rows, tiles, spread if tiles <= FEW_TILES and rows * spread <= _MOST_PARTS else 1)
+
+
+def idle(layout: Layout, sink: int, tables: int = 0) -> Ints:
+    """Packs a step of nothing but padding, with room for so many blocks."""
+    packed = np.zeros(layout.tables_start + tables, np.int32)
+    rows = packed[: _ROW_FIELDS * _aligned(layout.rows)].reshape(_ROW_FIELDS, -1)
+    rows[2], rows[5:] = sink, -1
+    return packed
 
 
 def pack(
@@ -85,10 +108,9 @@ def pack(
         tokens += span.tokens
         tables += span.blocks[: -(-(span.position + count) // BLOCK_TOKENS)]
 
-    layout = Layout(
-        *(1 << (n - 1).bit_length() if padded else n for n in (len(tokens), len(tiles)))
-    )
-    packed = np.zeros(layout.tables_start + len(tables), np.int32)
+    height, count = (1 << (n - 1).bit_length() if padded else n for n in (len(tokens), len(tiles)))
+    layout = layout_for(height, count, max(span.position + len(span.tokens) for span in spans))
+    packed = idle(layout, sink, len(tables))
     packed[layout.tables_start :] = tables
     by_span = np.array(facts)
     _, firsts, shifts, starts, borders, replayed, snapshots = np.repeat(
@@ -101,7 +123,6 @@ def pack(
 
     size = _ROW_FIELDS * _aligned(layout.rows)
     rows = packed[:size].reshape(_ROW_FIELDS, -1)
-    rows[2], rows[5:] = sink, -1
     rows[:6, : len(tokens)] = tokens, positions, slots, positions >= borders, offsets, snapshots
     rows[6, list(saves)] = list(saves.values())
     packed[size : size + len(tiles) * TILE_FIELDS] = np.ravel(tiles)

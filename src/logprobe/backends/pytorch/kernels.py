@@ -56,6 +56,24 @@ class Kernels(Protocol):
         With `bounds`, rows from bounds[i] to bounds[i + 1] meet matrix i of a stack.
         """
 
+    def add_up(self, parts: Tensor, scales: Tensor | None, out: Tensor, epilogue: Epilogue) -> None:
+        """Finishes a product from its parts' sums, which are [parts, rows, outputs]."""
+
+    def mix(
+        self,
+        results: Tensor,
+        places: Tensor,
+        experts: Tensor,
+        shares: Tensor,
+        own: range,
+        count: int,
+    ) -> Tensor:
+        """Adds up each row's results, for those of its experts that are `own` among the `count`.
+
+        `experts` has each row's in ascending order, `shares` their weights, and `places` their
+        rows of `results`.
+        """
+
     def norm(
         self, x: Tensor, out: Tensor, weight: Tensor | None, bias: Tensor | None, op: Norm
     ) -> None: ...

@@ -17,6 +17,7 @@ from logprobe.program.operations import Operation, Program
 from logprobe.program.registers import with_registers
 
 Registers = dict[int, Tensor]
+Gather = Callable[[Tensor], Tensor]  # Stacks every rank's tensor, in rank order.
 
 
 class Layers:
@@ -26,10 +27,10 @@ class Layers:
         weights: TorchWeights,
         cache: Cache,
         kernels: Kernels,
-        sum_ranks: Callable[[Tensor], Tensor] | None,
+        gather: Gather | None,
     ) -> None:
         self._program, self._weights, self._cache = with_registers(program), weights, cache
-        self._kernels, self._sum_ranks = kernels, sum_ranks
+        self._kernels, self._gather = kernels, gather
         rounded = program.only_multiplied
         self._rounded = [op.out in rounded for op in program.body]
         layers = [op for op in program.body if isinstance(op, ops.Experts)]
@@ -89,9 +90,20 @@ class Layers:
         epilogue: Epilogue = Epilogue(),  # noqa: B008 (It is frozen.)
         dtype: torch.dtype = torch.float32,
         bounds: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
-        out = x.new_empty((len(x), matrix.outputs), dtype=dtype)
+        out = x.new_empty((len(x), matrix.outputs), dtype=dtype) if out is None else out
+        if matrix.cut.divided:  # The epilogue waits for all the sums, as it does on one device.
+            own = replace(matrix, scales=None, cut=replace(matrix.cut, divided=False))
+            return self._add_ranks(self._multiply(x, own), matrix.scales, out, epilogue)
         self._kernels.matmul(x.to(self._weights.dtype), matrix, out, epilogue, bounds)
+        return out
+
+    def _add_ranks(
+        self, own: Tensor, scales: Tensor | None, out: Tensor, epilogue: Epilogue
+    ) -> Tensor:
+        assert self._gather
+        self._kernels.add_up(self._gather(own), scales, out, epilogue)
         return out
 
     def _vector(self, slot: int | None) -> Tensor | None:
@@ -135,10 +147,6 @@ class Layers:
                 return out
             case ops.Experts():
                 return self._experts(op, registers[op.source], registers[op.router], batch)
-            case ops.SumRanks():
-                assert self._sum_ranks
-                total = self._sum_ranks(registers[op.source])
-                return total if op.onto is None else registers[op.onto].add_(total)
 
     def _norm(self, op: ops.Norm, registers: Registers, dtype: torch.dtype) -> Tensor:
         x = registers[op.source]
@@ -183,6 +191,7 @@ class Layers:
         for adapter, rows in batch.adapted:
             if op.matrix in adapter:
                 down, up = adapter[op.matrix]
+                down = replace(down, cut=replace(self._weights.matrices[op.matrix].cut, wide=False))
                 if addend is None:
                     addend = x.new_zeros((len(x), up.outputs), dtype=torch.float32)
                 addend[rows] = self._multiply(self._multiply(x[rows], down), up)
@@ -219,15 +228,13 @@ class Layers:
         epilogue = Epilogue(
             addend, self._vector(op.bias), op.activation, accumulate=op.onto is not None
         )
-        if op.onto is None:
-            return self._multiply(x, matrix, epilogue, dtype)
-        self._kernels.matmul(x.to(self._weights.dtype), matrix, registers[op.onto], epilogue)
-        return registers[op.onto]
+        onto = None if op.onto is None else registers[op.onto]
+        return self._multiply(x, matrix, epilogue, dtype, out=onto)
 
     def _experts(self, op: ops.Experts, x: Tensor, router: Tensor, batch: Batch) -> Tensor:
         best = router.sort(dim=1, descending=True, stable=True).indices[:, : op.chosen]
         self._routes[op.up].index_copy_(0, batch.slots.long(), best.int())
-        experts = best.sort(dim=1).values
+        experts = best.sort(dim=1).values.contiguous()
         logits = router.gather(1, experts)
         whole = self._kernels.summarize(
             logits if op.renormalize else router, torch.zeros_like(best[:, 0])
@@ -238,22 +245,26 @@ class Layers:
 
         # Sorted by expert, each expert's rows lie together.
         owners, order = experts.flatten().sort(stable=True)
-        bounds = torch.searchsorted(
-            owners, torch.arange(len(op.up) + 1, device=x.device), out_int32=True
-        )
+        own = self._weights.experts[op.up]
+        borders = torch.arange(own.start, own.stop + 1, device=x.device)
+        bounds = torch.searchsorted(owners, borders, out_int32=True)
         up, down = self._weights.stacks[op.up], self._weights.stacks[op.down]
         rows = order // op.chosen
-        addend = self._adapt_experts(op.up, inputs := x[rows], rows, bounds, batch)
+        addend = self._adapt_experts(
+            op.up[own.start : own.stop], inputs := x[rows], rows, bounds, batch
+        )
         activate = Epilogue(addend, self._vector(op.up_bias), op.activation, op.limit)
         inner = self._multiply(inputs, up, activate, self._weights.dtype, bounds)
-        addend = self._adapt_experts(op.down, inner, rows, bounds, batch)
-        sorted_results = self._multiply(
+        addend = self._adapt_experts(op.down[own.start : own.stop], inner, rows, bounds, batch)
+        results = self._multiply(
             inner, down, Epilogue(addend, self._vector(op.down_bias)), bounds=bounds
         )
-        results = torch.empty_like(sorted_results).index_copy_(0, order, sorted_results)
-
-        weighted = results.view(len(x), op.chosen, -1) * shares[:, :, None]
-        total = weighted[:, 0].clone(memory_format=torch.contiguous_format)
-        for place in range(1, op.chosen):  # In expert order.
-            total += weighted[:, place]
-        return total
+        places = torch.empty_like(order).index_copy_(
+            0, order, torch.arange(len(order), device=x.device)
+        )
+        total = self._kernels.mix(
+            results, places.view_as(experts), experts, shares, own, len(op.up)
+        )
+        if len(own) == len(op.up):
+            return total
+        return self._add_ranks(total, None, torch.empty_like(total), Epilogue())

@@ -1,6 +1,7 @@
 """A model divided over several devices. To the engine it is one back end."""
 
 import itertools
+import logging
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from functools import cache
 from multiprocessing import Pipe
 from typing import Any, Self
 
+from logprobe.backends.hardware import Hardware
 from logprobe.backends.protocol import Weights
 from logprobe.backends.pytorch.batch import BLOCK_TOKENS
 from logprobe.backends.pytorch.rank import BACKEND, Command, Handle, Rank
@@ -26,6 +28,7 @@ from logprobe.program.encodings import Codes, Encoding
 from logprobe.program.operations import Dtype, Program
 from logprobe.program.step import Step
 
+log = logging.getLogger(__name__)
 # A signal to the whole group must let the first rank drain its requests, so the others ignore it.
 _WORKER = (
     "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); "
@@ -40,8 +43,8 @@ class Ranks:
     This process is the first rank, and calls the same methods on all.
     """
 
-    def __init__(self, devices: Sequence[str], threads: int | None, utilization: float) -> None:
-        self.count, self.first = len(devices), Rank(devices[0], threads, utilization)
+    def __init__(self, devices: Sequence[str], hardware: Hardware) -> None:
+        self.count, self.first = len(devices), Rank(devices[0], hardware)
         self._numbers, self._unused = itertools.count(1), deque[Handle]()
         self._lock = threading.Lock()
         self._connections: list[Any] = []
@@ -57,7 +60,7 @@ class Ranks:
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     start_new_session=True,
                 )
-            ours.send((device, threads, utilization))
+            ours.send((device, hardware))
             self._connections.append(ours)
             self._processes.append(process)
         self._folder = tempfile.TemporaryDirectory()  # NCCL watches its file while it runs.
@@ -172,12 +175,32 @@ class _Runner:
         self._handle = ranks.make(self, "start", arguments)
 
     def run(self, step: Step, /) -> list[int]:
+        sampled: list[int] = self._in_two_parts("run", step)
+        return sampled
+
+    def _in_two_parts(self, method: str, step: Step) -> Any:
+        """All ranks run the layers, and the first does the rest."""
         if step.spans or step.copies:
             spans = [replace(s, adapter=getattr(s.adapter, "handle", None)) for s in step.spans]
-            self._ranks.tell_all(self._handle, "run", Step(step.copies, spans))
+            self._ranks.tell_all(self._handle, method, Step(step.copies, spans))
         rest = replace(step, copies=[], spans=[])
-        sampled: list[int] = self._ranks.first.perform(Command(self._handle, "run", (rest,)))
-        return sampled
+        return self._ranks.first.perform(Command(self._handle, method, (rest,)))
+
+    def capture_graphs(self, longest: int, /) -> str | None:
+        return "they are not used with --tp"
+
+    def run_plainly(self, step: Step, /) -> list[int]:
+        return self.run(step)
+
+    def drop_graphs(self, reason: str, /) -> None:
+        """Does nothing: it has none."""
+
+    def compare_kernels(self, step: Step, /) -> None:
+        self._in_two_parts("compare_kernels", step)
+
+    def kernel_errors(self) -> dict[str, float]:
+        each = self._ranks.ask_all(self._handle, "kernel_errors")
+        return {kernel: max(own.get(kernel, 0.0) for own in each) for kernel in each[0]}
 
     def head(self) -> object:
         return self._ranks.first.perform(Command(self._handle, "head", ()))
@@ -209,11 +232,15 @@ class ParallelBackend:
     block_tokens = BLOCK_TOKENS
     shares_cache = has_w8a8 = leaves_a_cpu = False
 
-    def __init__(self, devices: Sequence[str], threads: int | None, utilization: float) -> None:
-        self.threads, self._on_host = threads or available_cores(), devices[0] == "cpu"
-        self._ranks = Ranks(devices, max(1, self.threads // len(devices)), utilization)
+    def __init__(self, devices: Sequence[str], hardware: Hardware) -> None:
+        self.threads, self._on_host = hardware.threads or available_cores(), devices[0] == "cpu"
+        self._ranks = Ranks(
+            devices, replace(hardware, threads=max(1, self.threads // len(devices)))
+        )
         self._first = self._ranks.first.backend
         self.exact, self.step_tokens = self._first.exact, self._first.step_tokens
+        self.has_tensor_cores = self._first.has_tensor_cores
+        # Equal bits are not enough for this: cache blocks are laid out rank by rank.
         self.arithmetic = " + ".join(self._ranks.arithmetic)
 
     def _shares(self, program: Program) -> list[Share]:
@@ -250,6 +277,12 @@ class ParallelBackend:
     def start(self, program: Program, weights: Weights, blocks: int, snapshots: int = 0) -> _Runner:
         assert isinstance(weights, _Weights)
         programs = [share.program for share in self._shares(program)]
+        if self.exact and not self._shares(program)[0].keeps_bits:
+            log.warning(
+                "the model's sizes do not divide evenly by --tp %d, so its values are still exact, "
+                "but differ from those of another --tp",
+                self._ranks.count,
+            )
         return _Runner(
             self._ranks,
             [(own, weights.handle, blocks, snapshots) for own in programs],

@@ -65,6 +65,19 @@ def unit_length(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
+def _write(
+    sums: Tensor, scales: Tensor | None, gated: bool, out: Tensor, epilogue: Epilogue
+) -> None:
+    if scales is not None:
+        sums *= scales
+    for term in (epilogue.addend, epilogue.bias):
+        if term is not None:
+            sums += term
+    result = activated(sums, epilogue.activation, gated, epilogue.limit)
+    result = capped(result / epilogue.divisor, epilogue.cap)
+    out.copy_(out + result if epilogue.accumulate else result)
+
+
 class PlainKernels:
     name = "plain operations"
     exact = False
@@ -90,14 +103,22 @@ class PlainKernels:
             return
         wide, panels = x.float(), torch.split(matrix.values, max(64, _PANEL_ELEMENTS // x.shape[1]))
         sums = torch.cat([functional.linear(wide, panel.float()) for panel in panels], dim=1)
-        if matrix.scales is not None:
-            sums *= matrix.scales
-        for term in (epilogue.addend, epilogue.bias):
-            if term is not None:
-                sums += term
-        result = activated(sums, epilogue.activation, matrix.gated, epilogue.limit)
-        result = capped(result / epilogue.divisor, epilogue.cap)
-        out.copy_(out + result if epilogue.accumulate else result)
+        _write(sums, matrix.scales, matrix.gated, out, epilogue)
+
+    def add_up(self, parts: Tensor, scales: Tensor | None, out: Tensor, epilogue: Epilogue) -> None:
+        _write(parts.sum(0), scales, False, out, epilogue)
+
+    def mix(
+        self,
+        results: Tensor,
+        places: Tensor,
+        experts: Tensor,
+        shares: Tensor,
+        own: range,
+        count: int,
+    ) -> Tensor:
+        is_own = (experts >= own.start) & (experts < own.stop)
+        return (torch.where(is_own[:, :, None], results[places], 0) * shares[:, :, None]).sum(1)
 
     def norm(
         self, x: Tensor, out: Tensor, weight: Tensor | None, bias: Tensor | None, op: Norm

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from logprobe.backends.hardware import Hardware
 from logprobe.backends.pytorch.backend import TorchBackend
 from logprobe.errors import ModelError
 from logprobe.program.step import Step
@@ -44,8 +45,8 @@ class Command:
 
 
 class Rank:
-    def __init__(self, device: str, threads: int | None, utilization: float) -> None:
-        self.backend = TorchBackend(device, threads, utilization)
+    def __init__(self, device: str, hardware: Hardware) -> None:
+        self.backend = TorchBackend(device, hardware)
         self._objects: dict[Handle, Any] = {BACKEND: self.backend}
         self._on_leaving: list[Callable[[], object]] = []
 
@@ -64,19 +65,14 @@ class Rank:
             options._timeout = _TIMEOUT
             group = library.ProcessGroupGloo(store, rank, ranks, options)
 
-        def sum_ranks(own: Tensor) -> Tensor:
-            """Adds up every rank's tensor, in rank order.
+        def gather(own: Tensor) -> Tensor:
+            """An all-reduce would choose its order of addition by the size of the batch."""
+            parts = own.new_empty((ranks, *own.shape))
+            group.allgather([list(parts)], [own]).wait()
+            return parts
 
-            An all-reduce would choose its order of addition by the size of the batch.
-            """
-            parts = [torch.empty_like(own) for _ in range(ranks)]
-            group.allgather([parts], [own]).wait()
-            for part in parts[1:]:
-                parts[0] += part
-            return parts[0]
-
-        self.backend.sum_ranks, self.backend.ranks = sum_ranks, ranks
-        sum_ranks(torch.zeros(1, device=device)).item()  # A fault in the links shows now.
+        self.backend.gather, self.backend.ranks = gather, ranks
+        gather(torch.zeros(1, device=device)).tolist()  # A fault in the links shows now.
 
     def leave(self) -> None:
         """Frees a step that waits for a dead rank, which gloo notices and NCCL does not."""

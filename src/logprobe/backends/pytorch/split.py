@@ -1,7 +1,8 @@
 """One rank's share of a program.
 
 The program says which dimensions ranks can divide. A rank takes some heads or channels of each, and
-the ranks add up the results of every product whose inputs were divided.
+the ranks add up the results of every product whose inputs were divided. Of a layer's experts, a
+rank takes whole ones.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from logprobe.backends.pytorch.slices import MOST_SLICES, SlotShare, cut_of
+from logprobe.backends.pytorch.weights import row_peaks
 from logprobe.program import operations as ops
 from logprobe.program.arrays import Floats
 from logprobe.program.memory import KeyValues, Memory
@@ -36,23 +39,35 @@ class Share:
         self._whole, self._rank, self._ranks = whole, rank, ranks
         tables = {op.table for op in whole.body if isinstance(op, ops.Lookup)}
         # The head runs on the first rank alone.
-        self._absent = whole.vocabulary if rank and whole.vocabulary not in tables else None
-        self._widths = list(map(self._own, whole.widths, whole.splits))
-        body = tuple(own for op in whole.body for own in self._operations(op))
+        self._absent = {whole.vocabulary} - tables if rank else set()
+        mixtures = [op for op in whole.body if isinstance(op, ops.Experts)]
+        for op in mixtures:
+            own = self._units(Split(len(op.up), (1,)))
+            for slots in (op.up, op.down):
+                self._absent |= {*slots[: own.start], *slots[own.stop :]}
+        divided = (slot for slot in whole.matrices if self._divides(slot.column_split))
+        # Whether every rank's sums are a node of the tree that one device has.
+        self.keeps_bits = all(map(self._has_whole_slices, divided)) and all(
+            len(op.up) < ranks or MOST_SLICES % ranks == 0 for op in mixtures
+        )
         self.program = replace(
             whole,
-            widths=tuple(self._widths),
-            splits=(None,) * len(self._widths),
+            widths=tuple(map(self._own, whole.widths, whole.splits)),
+            splits=(None,) * len(whole.widths),
             matrices=tuple(map(self._matrix, range(len(whole.matrices)))),
             vectors=tuple(map(self._vector, whole.vectors)),
             memory=tuple(map(self._memory, whole.memory)),
-            body=body,
+            body=tuple(map(self._operation, whole.body)),
         )
 
-    def matrix_parts(self, slot: int, row: int, values: Floats) -> Iterator[tuple[int, Floats]]:
+    def matrix_parts(
+        self, slot: int, row: int, values: Floats
+    ) -> Iterator[tuple[int, Floats, Floats]]:
+        """Yields this rank's pieces of some rows, each with its place and its whole rows' peaks."""
         matrix = self._whole.matrices[slot]
-        rows = [] if slot == self._absent else self._runs(matrix.rows, matrix.row_split)
-        return _runs_of(rows, row, self._columns(matrix, values))
+        rows = [] if slot in self._absent else self._runs(matrix.rows, matrix.row_split)
+        for place, part in _runs_of(rows, row, values):
+            yield place, self._columns(matrix, part), row_peaks(part)
 
     def vector_parts(self, slot: int, start: int, values: Floats) -> Iterator[tuple[int, Floats]]:
         vector = self._whole.vectors[slot]
@@ -65,7 +80,8 @@ class Share:
             parts = _runs_of(self._runs(matrix.rows, matrix.row_split), 0, up)
             return self._columns(matrix, down), np.concatenate([part for _, part in parts])
 
-        return {slot: cut(self._whole.matrices[slot], *pair) for slot, pair in pairs.items()}
+        own = sorted(pairs.keys() - self._absent)
+        return {slot: cut(self._whole.matrices[slot], *pairs[slot]) for slot in own}
 
     def _divides(self, split: Split | None) -> bool:
         """With fewer heads or channels than ranks, every rank computes all of them."""
@@ -75,7 +91,8 @@ class Share:
         """Finds this rank's units. The first rank never has fewer, so its cache sets the size."""
         if not self._divides(split):
             return range(split.units)
-        granule = split.granule if split.units >= split.granule * self._ranks else 1
+        uneven = split.units % self._ranks and split.units >= split.granule * self._ranks
+        granule = split.granule if uneven else 1
         granules = -(-split.units // granule)
         start, stop = (
             -(-granules * rank // self._ranks) * granule for rank in (self._rank, self._rank + 1)
@@ -101,9 +118,17 @@ class Share:
 
     def _matrix(self, slot: int) -> MatrixSlot:
         matrix = self._whole.matrices[slot]
-        rows = 0 if slot == self._absent else self._own(matrix.rows, matrix.row_split)
+        rows = 0 if slot in self._absent else self._own(matrix.rows, matrix.row_split)
         columns = self._own(matrix.columns, matrix.column_split)
-        return MatrixSlot(_sized(rows), columns, matrix.gated, matrix.never_quantize)
+        cut = cut_of(matrix)
+        if self._divides(matrix.column_split):
+            slices = cut.slices // self._ranks if self._has_whole_slices(matrix) else 1
+            cut = replace(cut, slices=slices, divided=True)
+        return SlotShare(_sized(rows), columns, matrix.gated, matrix.never_quantize, cut=cut)
+
+    def _has_whole_slices(self, matrix: MatrixSlot) -> bool:
+        assert matrix.column_split
+        return not (matrix.column_split.units % self._ranks or cut_of(matrix).slices % self._ranks)
 
     def _vector(self, vector: VectorSlot) -> VectorSlot:
         return VectorSlot(_sized(self._own(vector.size, vector.split)), vector.offset)
@@ -115,29 +140,15 @@ class Share:
             return replace(entry, columns=self._own(entry.columns, entry.split), split=None)
         return replace(entry, count=self._own(entry.count, entry.split), split=None)
 
-    def _partial(self, value: int) -> int:
-        self._widths.append(self._widths[value])
-        return len(self._widths) - 1
-
-    def _operations(self, op: Operation) -> list[Operation]:
-        """What this rank runs in place of an operation. A bias is added by the first rank alone."""
-        matrices, split = self._whole.matrices, self._whole.splits[op.out]
+    def _operation(self, op: Operation) -> Operation:
+        split = self._whole.splits[op.out]
         match op:
             case ops.Norm():
-                start, groups = self._own(op.start, split), self._own(op.groups, split)
-                return [replace(op, start=start, groups=groups)]
+                return replace(
+                    op, start=self._own(op.start, split), groups=self._own(op.groups, split)
+                )
             case ops.Attend():
-                return [replace(op, heads=self._own(op.heads, split))]
+                return replace(op, heads=self._own(op.heads, split))
             case ops.DeltaRule():
-                return [replace(op, key_heads=self._own(op.key_heads, split))]
-            case ops.Linear() if self._divides(matrices[op.matrix].column_split):
-                partial, bias = self._partial(op.out), None if self._rank else op.bias
-                own = replace(op, out=partial, bias=bias, onto=None)
-                return [own, ops.SumRanks(partial, op.out, op.onto)]
-            case ops.Experts() if self._divides(matrices[op.down[0]].column_split):
-                partial, bias = self._partial(op.out), None if self._rank else op.down_bias
-                return [
-                    replace(op, out=partial, down_bias=bias),
-                    ops.SumRanks(partial, op.out, None),
-                ]
-        return [op]
+                return replace(op, key_heads=self._own(op.key_heads, split))
+        return op

@@ -43,6 +43,12 @@ def load_model(settings: ModelSettings, backend: Backend, limits: Limits) -> Loa
     definition = define(origin)
     _check_quantization(settings, definition)
     program, dtype = definition.program, _choose_dtype(settings, definition)
+    if backend.has_tensor_cores and dtype == "float32" != settings.dtype:
+        log.warning(
+            "%s is computed in float32, which uses no tensor cores and is several times slower: "
+            "--dtype bfloat16 uses them",
+            settings.name,
+        )
     context = _choose_context(settings, definition)
     block_bytes = backend.block_bytes(program, dtype)
     weights = backend.allocate(program, dtype, int8)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from logprobe.backends.protocol import Backend, Weights
 from logprobe.engine import Adapter
@@ -16,6 +16,9 @@ from logprobe.service.settings import ModelSettings
 from logprobe.text.grammar import Grammars
 from logprobe.text.tokenizer import Tokenizer
 from logprobe.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from logprobe.service.loading.self_test import SelfTest
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +110,7 @@ class ServedModel(LoadedModel):
 
     model_id: int  # Its index in the engine.
     capacity: int  # The most tokens that the KV cache can hold for it.
+    self_test: "SelfTest | None" = None
     parent: str | None = None  # For an adapter, the name of its base.
 
     @property

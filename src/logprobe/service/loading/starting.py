@@ -8,6 +8,7 @@ from logprobe.engine import CacheBudget, Engine, EngineModel, SchedulerSettings
 from logprobe.errors import ModelError
 from logprobe.service.loading.memory import cache_budgets, divide
 from logprobe.service.loading.model import LoadedModel, ServedModel
+from logprobe.service.loading.self_test import run_self_test
 from logprobe.service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -19,10 +20,21 @@ def start_engine(
     """Gives each model its KV cache, and returns the engine with the models that it serves."""
     budgets = cache_budgets(models, backend, settings, step_tokens)
     started, served = [], []
+    tests_itself = backend.has_tensor_cores if settings.self_test is None else settings.self_test
     for model_id, (model, budget) in enumerate(zip(models, budgets, strict=True)):
         started.append(_start(model, backend, budget))
         capacity = started[-1].blocks * backend.block_tokens
-        served.append(ServedModel(**vars(model), model_id=model_id, capacity=capacity))
+        runner, blocks = started[-1].runner, started[-1].blocks
+        tested = run_self_test(model, backend, runner, blocks) if tests_itself else None
+        served.append(
+            ServedModel(**vars(model), model_id=model_id, capacity=capacity, self_test=tested)
+        )
+        if tested and tested.failed:
+            log.error(
+                "%s is NOT bit-exact here, and its values may be wrong. Please send us the report "
+                "of `logprobe check`",
+                model.name,
+            )
         if capacity < model.context and not settings.kv_cache_tokens:
             log.warning(
                 "%s: memory only holds %d of its context's %d tokens, which also shortens "

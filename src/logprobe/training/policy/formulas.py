@@ -124,7 +124,7 @@ class Formulas:
                 return self._delta_rule(op, values[op.source].float(), values[op.rates].float())
             case ops.Experts():
                 return self._experts(op, values[op.source], values[op.router].float())
-            case ops.Angles() | ops.SumRanks():
+            case ops.Angles():
                 raise AssertionError(f"{op} has no gradient")
         return result if op.onto is None else values[op.onto].float() + result
 

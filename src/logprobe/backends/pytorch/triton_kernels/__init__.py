@@ -12,7 +12,14 @@ from torch import Tensor
 
 from logprobe.backends.pytorch.batch import Batch
 from logprobe.backends.pytorch.kernels import Epilogue, Summary
-from logprobe.backends.pytorch.triton_kernels import attention, matmul, norm, recurrence, vocabulary
+from logprobe.backends.pytorch.triton_kernels import (
+    attention,
+    matmul,
+    mixing,
+    norm,
+    recurrence,
+    vocabulary,
+)
 from logprobe.backends.pytorch.weights import Matrix
 from logprobe.program.operations import Attend, Convolve, DeltaRule, Norm
 
@@ -38,6 +45,20 @@ class TritonKernels:
         bounds: Tensor | None = None,
     ) -> None:
         matmul.multiply(x, matrix, out, epilogue, bounds, self.shared_bytes)
+
+    def add_up(self, parts: Tensor, scales: Tensor | None, out: Tensor, epilogue: Epilogue) -> None:
+        matmul.add_up(parts, scales, out, epilogue)
+
+    def mix(
+        self,
+        results: Tensor,
+        places: Tensor,
+        experts: Tensor,
+        shares: Tensor,
+        own: range,
+        count: int,
+    ) -> Tensor:
+        return mixing.mix(results, places, experts, shares, own, count)
 
     def norm(
         self, x: Tensor, out: Tensor, weight: Tensor | None, bias: Tensor | None, op: Norm

@@ -26,6 +26,21 @@ def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def climb(
+    pair: tl.tensor, four: tl.tensor, eight: tl.tensor, number: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Moves sums up the tree ((0 + 1) + (2 + 3)) + ((4 + 5) + (6 + 7)), once leaf `number` is in.
+
+    The whole is eight + (four + pair). Adding a zero changes nothing.
+    """
+    if number % 2 == 1:
+        pair, four = tl.zeros_like(pair), four + pair
+    if number % 4 == 3:
+        four, eight = tl.zeros_like(four), eight + four
+    return pair, four, eight
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     decay = tl.exp(-2 * tl.abs(x))
     size = (1 - decay) / (1 + decay)

@@ -1,6 +1,7 @@
 """SGLang's routes that describe or steer the server."""
 
 import time
+from dataclasses import asdict
 
 from starlette.responses import PlainTextResponse, Response
 
@@ -18,6 +19,7 @@ _UNLIMITED = 2**31 - 1
 def model_info(call: Call) -> Json:
     """The model: the first generative one, or the one that `?model=` names."""
     model = call.service.model(call.query.get("model"))
+    tested = model.self_test
     reasoning = call.settings.reasoning_format or ("auto" if call.settings.reasoning else None)
     return {
         "model_path": model.settings.source,
@@ -27,6 +29,8 @@ def model_info(call: Call) -> Json:
         "preferred_sampling_params": None,
         "weight_version": call.service.version(model),
         "system_fingerprint": call.service.fingerprint(model),
+        "bit_exact": call.service.backend.exact and not (tested and tested.failed),
+        "self_test": tested and asdict(tested),
         "load_format": "auto",
         "reasoning_parser": "deepseek-r1" if reasoning == "think" else reasoning,
         "tool_call_parser": call.settings.tool_format,
@@ -53,7 +57,6 @@ def server_info(call: Call) -> Json:
         "max_running_requests": settings.max_num_seqs,
         "tp_size": settings.hardware.tensor_parallel_size,
         "backend": call.service.backend.describe(),
-        "bit_exact": call.service.backend.exact,
         "num_gpus": 1,  # The ranks that it takes in a trainer's group, whatever --tp is.
         "pp_size": 1,
         "dp_size": 1,
