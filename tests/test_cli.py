@@ -19,7 +19,9 @@ def test_vllms_launch_line(folder):
     flags = """--port 0 --served-model-name a b --dtype bfloat16 --max_model_len 0.5K
         --enable-prefix-caching --enable-force-include-usage --return-tokens-as-token-ids
         --logprobs-mode processed_logprobs --enable-request-id-headers
-        --enable-tokenizer-info-endpoint --scheduling-policy priority"""
+        --enable-tokenizer-info-endpoint --scheduling-policy priority
+        --tool-call-parser llama3_json --reasoning-parser deepseek_r1
+        --logits-processor-pattern support"""
     with launched(
         "serve", folder, *flags.split(), "--chat-template", "{{ messages[0].content }}!"
     ) as client:
@@ -39,6 +41,10 @@ def test_vllms_launch_line(folder):
         assert client.get("/tokenizer_info")["eos_token"] == "</s>"
         sent = client.http.post("/v1/completions", json={"prompt": "a", "request_id": "x\r\ny"})
         assert sent.headers["x-request-id"] == "x%0D%0Ay"
+        body = client.saying('<think>Hm.</think>{"name": "f", "parameters": {}}')
+        body |= {"messages": "a", "tools": [{"function": {"name": "f"}}]}
+        message = client.post("/v1/chat/completions", **body)["choices"][0]["message"]
+        assert (message["reasoning"], message["tool_calls"][0]["function"]["name"]) == ("Hm.", "f")
 
 
 def test_lmdeploys_launch_line(folder):

@@ -12,7 +12,7 @@ from logprobe.server.app import create_app
 from logprobe.server.http.context import ServerState
 from logprobe.server.settings import ServerSettings
 
-OPEN = {"/health", "/health_generate", "/ready", "/", "/docs", "/openapi.json"}
+OPEN = {"/health", "/health_generate", "/ready", "/ping", "/", "/docs", "/openapi.json"}
 
 
 def bearing(key):
@@ -104,6 +104,8 @@ TURNS = [{"role": "user", "content": "Rain fell all night on the river."}]
         ("/v1/completions", {"prompt": IDS, "max_tokens": 1, "n": 2, "use_beam_search": True}),
         ("/v1/chat/completions", {"messages": TURNS, "max_tokens": 1}),
         ("/inference/v1/generate", {"token_ids": IDS, "sampling_params": {"max_tokens": 1}}),
+        ("/v1/responses", {"input": "Ice", "max_output_tokens": 1}),
+        ("/generative_scoring", {"query": "Ice", "items": [" is"], "label_token_ids": [5]}),
         ("/sglang/generate", {"input_ids": IDS, "sampling_params": {"max_new_tokens": 1}}),
         ("/lmdeploy/generate", {"input_ids": IDS, "max_tokens": 1}),
         ("/v1/logprobs", {"input_ids": [IDS]}),

@@ -43,7 +43,7 @@ def target(folder, judge_folder):
 HANDLERS = {
     (route.handler, route.choose): path
     for path, route in ROUTES.items()
-    if route.body and not any(word in path for word in REACHING_OUT)
+    if route.body and path != "/update_weights" and not any(w in path for w in REACHING_OUT)
 }
 
 

@@ -184,6 +184,28 @@ def test_a_grammar_begins_at_once_when_thinking_is_off(family):
     assert both_ways(client, enable_thinking=False, **body)[0]["content"] == "yes"
 
 
+@pytest.mark.parametrize("name", ["gemma4", "mistral"])
+def test_a_grammar_begins_at_once_unless_reasoning_is_asked_for(family, name):
+    client, _ = family(name)
+    body = client.saying(FAMILIES[name][2]) | {"regex": "yes", "max_tokens": 50}
+    # Mistral's own system prompt would ask for it.
+    body["messages"] = [{"role": "system", "content": "Be brief."}, *ASKED]
+    for asked, reasoning in (({}, None), ({"reasoning_effort": "high"}, "Hm.")):
+        message, _ = both_ways(client, **body, **asked)
+        assert (message["reasoning"], message["content"]) == (reasoning, "yes")
+
+
+def test_under_a_grammar_a_reply_cannot_end_in_its_reasoning(client):
+    body = client.saying("Hm.", EOS) | {"max_tokens": 20, "reasoning_effort": "low"}
+    assert both_ways(client, **body)[1] == "stop"
+    assert both_ways(client, regex="yes", **body)[1] == "length"
+
+
+def test_the_blank_line_after_the_reasoning_is_no_stop(client):
+    body = client.saying("<think>Hm.</think>\n\nNile\n\nSo")
+    assert both_ways(client, stop="\n\n", **body)[0]["content"] == "\n\nNile"
+
+
 def test_a_prefilled_reasoning_goes_on(client):
     turns = [*ASKED, {"role": "assistant", "content": "<think>So"}]
     body = client.saying(" far.</think>Nile", EOS) | {"continue_final_message": True}

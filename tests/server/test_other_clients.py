@@ -11,6 +11,8 @@ from support.running import serving
 from support.services import stepping
 from support.tokenizers import BOS, save_byte_level
 
+from logprobe.service.settings import ModelSettings
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ASKED = [{"role": "user", "content": "Name a river."}]
 IDS = random_ids(20)
@@ -74,6 +76,10 @@ def test_ids_take_the_place_of_a_chats_messages(client, field):
         ({"thinking": {"type": "enabled"}}, True),
         ({"reasoning": {"effort": "low"}}, True),
         ({"reasoning": {"enabled": True}}, True),
+        ({"reasoning": "low"}, True),
+        ({"thinking": {}}, True),
+        ({"thinking": True}, True),
+        ({"reasoning": False, "reasoning_effort": "low"}, False),
         ({"thinking": {"type": "disabled"}, "reasoning_effort": "low"}, False),
         ({"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}, False),
     ],
@@ -82,6 +88,18 @@ def test_each_switch_for_thinking_reaches_the_template(client, body, thinks):
     text = prompt_of(client, **body)
     assert text.endswith("<think>") == thinks
     assert client.post("/v1/tokenize", messages=ASKED, **body)["tokens"] == client.ids(text)
+
+
+def test_sglangs_switch_also_sets_thinking(folder):
+    with serving(ModelSettings(str(folder), chat_template="{{ thinking }}")) as client:
+        assert prompt_of(client, thinking={"type": "enabled"}) == "True"
+
+
+def test_loose_values_are_taken(client):
+    for rid, begins in ((7, "7"), ([], "cmpl-")):
+        assert client.post(COMPLETIONS, prompt="a", max_tokens=1, rid=rid)["id"].startswith(begins)
+    parts = [{"role": "user", "content": [{"type": "thinking", "text": "Name a river."}]}]
+    assert prompt_of(client, messages=parts, function_call="none") == prompt_of(client)
 
 
 def test_a_chat_with_no_template_or_no_tools(client):
@@ -97,6 +115,12 @@ def test_a_chat_with_no_template_or_no_tools(client):
         (CHAT, "metadata", {"metadata": {"min_tokens": 5}}),
         (CHAT, "disable_chat_template", {"disable_chat_template": True, "messages": ASKED * 2}),
         (CHAT, "budget_tokens", {"thinking": {"type": "enabled", "budget_tokens": 5}}),
+        (CHAT, "custom_params", {"custom_params": {"thinking_budget": 0}}),
+        (
+            "/generate",
+            "custom_params",
+            {"sampling_params": {"custom_params": {"thinking_budget": 5}}},
+        ),
         (CHAT, "lora_path", {"lora_path": "absent"}),
         (COMPLETIONS, "temp_scaled_logprobs", {"temp_scaled_logprobs": True, "prompt_logprobs": 0}),
         (COMPLETIONS, "regex", {"regex": "a", "guided_choice": ["a"]}),

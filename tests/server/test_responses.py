@@ -143,7 +143,9 @@ def test_a_tool_loop_renders_as_the_same_chat_does(api, client):
         {"role": "assistant", "content": "Wait.", "tool_calls": [call]},
         {"role": "tool", "content": "9"},
     ]
-    tools = [{"type": "function", "function": {"name": "time", "parameters": PLACE}}]
+    tools = [
+        {"type": "function", "function": {"name": "time", "parameters": PLACE, "strict": False}}
+    ]
     assert (
         second.prompt_token_ids
         == client.post("/tokenize", messages=messages, tools=tools)["tokens"]
@@ -167,6 +169,12 @@ def test_structured_output_through_the_clients_helpers(api):
         streamed = stream.get_final_response().output_parsed
     assert isinstance(streamed, Answer)
     assert api.responses.parse(**options).output_parsed == streamed
+
+
+def test_enable_thinking_reaches_the_template(client):
+    body = {"input": "a", "max_output_tokens": 1, "return_token_ids": True}
+    ids = client.post(PATH, enable_thinking=True, **body)["prompt_token_ids"]
+    assert client.post("/detokenize", tokens=ids)["prompt"].endswith("<think>")
 
 
 def test_an_unfinished_message_goes_on(client):
@@ -200,6 +208,9 @@ def test_events_are_named_and_a_failure_is_one_of_them(api, client):
         ),
         ("input", "call_1", {"input": [{"type": "function_call_output", "call_id": "call_1"}]}),
         ("input", "encrypted", {"input": [{"type": "reasoning", "encrypted_content": "a"}]}),
+        ("input", "incomplete", {"input": [{"type": "reasoning", "status": "incomplete"}]}),
+        ("add_generation_prompt", "not supported", {"add_generation_prompt": False}),
+        ("max_tokens", "not supported", {"reasoning": {"max_tokens": 0}}),
         ("input", "a role", {"input": [{"content": "a"}]}),
         ("input", "empty", {"input": []}),
         ("max_tokens", "not supported", {"max_tokens": 3}),

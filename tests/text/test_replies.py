@@ -167,6 +167,14 @@ HARMONY = (
             ("", "", [("f", {"a": "it's\nC:\\dir", "b": [1]})]),
         ),
         ("lfm2", "opening", f"<|tool_call_start|>[{BARE}]<|tool_call_end|>", ("", "", [MADE])),
+        (
+            "olmo3",
+            "opening",
+            r"""<function_calls>f(a='5" nail', b=(1), c='\101')</function_calls>""",
+            ("", "", [("f", {"a": '5" nail', "b": 1, "c": "A"})]),
+        ),
+        ("olmo3", "opening", '<function_calls>f(a="x" + "y")</function_calls>', ("", ..., [])),
+        ("lfm2", "opening", '<|tool_call_start|>[f(a="""x"y""")]', ("", "", [("f", {"a": 'x"y'})])),
         ("lfm2", "opening", "<|tool_call_start|>[f(1)]<|tool_call_end|>", ("", ..., [])),
         ("gemma4", "opening", "<|tool_call>call:f[1]<tool_call|>", ("", ..., [])),
         ("qwen3_xml", "opening", CALLS["qwen3_xml"].replace("</function>", ""), ("", ..., [])),
@@ -193,6 +201,8 @@ def test_a_reply_is_parsed_alike_in_pieces_of_any_size(calls, start, text, expec
         ({"type": "string"}, "null", "null"),
         ({"type": "integer"}, "12", 12),
         ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": ["integer", "string"]}, "3.10", "3.10"),
+        ({}, "12e4567", "12e4567"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "true", "true"),
         ({"enum": ["1", "2"]}, "1", "1"),
@@ -203,10 +213,16 @@ def test_a_reply_is_parsed_alike_in_pieces_of_any_size(calls, start, text, expec
     ],
 )
 def test_the_schema_tells_the_type_of_a_value_in_xml(schema, text, expected):
-    root = {"properties": {"a": schema}, "$defs": {"code": {"type": ["string"]}}}
+    named = {"code": {"type": ["string"]}, "all": {"properties": {"a": schema}}}
     call = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
-    [part] = parse(Layout(None, CALL_FORMATS["qwen3_xml"], {"f": root}), [call])
-    assert part.text == json.dumps({"a": expected})
+    for root in (
+        named["all"],
+        {"anyOf": [{"$ref": "#/$defs/all"}]},
+        {"additionalProperties": schema},
+    ):
+        schemas = {"f": root | {"$defs": named}}
+        [part] = parse(Layout(None, CALL_FORMATS["qwen3_xml"], schemas), [call])
+        assert part.text == json.dumps({"a": expected})
 
 
 @pytest.mark.parametrize("name", CALL_FORMATS)

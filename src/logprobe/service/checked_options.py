@@ -107,7 +107,7 @@ class CheckedOptions:
             return matcher
         answer = replace(layout, calls=None)
         return AnswerMatcher.around(
-            matcher, answer, model.tokenizer, model.vocabulary, self._hidden
+            matcher, answer, model.tokenizer, model.vocabulary, self._hidden, self.stop_ids
         )
 
     def _sampling(self) -> SamplerSettings:

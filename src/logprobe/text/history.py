@@ -61,7 +61,8 @@ def _text_of_part(part: Any) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type")
-    if not isinstance(text := part.get(kind if kind in ("thinking", "refusal") else "text"), str):
+    own = kind if kind in ("thinking", "refusal") and kind in part else "text"
+    if not isinstance(text := part.get(own), str):
         raise RequestError("messages", f"content of type {kind} is not supported")
     return text
 

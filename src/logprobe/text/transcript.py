@@ -9,6 +9,7 @@ from itertools import accumulate
 
 from logprobe.text.markers import partial_match
 from logprobe.text.replies.formats import Layout
+from logprobe.text.replies.literals import skip_space
 from logprobe.text.replies.parser import ReplyParser
 from logprobe.text.vocabulary import Vocabulary
 
@@ -118,6 +119,7 @@ class OutputText:
         reasoning = layout.reasoning if layout and self._stops else None
         self._reply = ReplyParser(layout) if layout and reasoning else None
         self._undecided = False  # Whether the text so far is the start of the reasoning's opening.
+        self._answer = 0  # Where its text begins in the output.
         # One that has the reasoning's end in it is meant for the reasoning.
         self._waiting = {
             stop for stop in self._stops if reasoning and reasoning.closing not in stop
@@ -133,7 +135,7 @@ class OutputText:
             return None
         text = self._held + new
         searched = 0 if self._undecided else len(self._held)
-        answer, matches = self._answer_start(new, len(text)), []
+        answer, matches = self._answer_start(new, text), []
         for stop in self._stops:
             first = max(answer if stop in self._waiting else 0, searched - len(stop) + 1)
             if (start := text.find(stop, first)) >= 0:
@@ -151,16 +153,20 @@ class OutputText:
         self._held = text[cut:]
         return None
 
-    def _answer_start(self, new: str, length: int) -> int:
-        """How many of the last `length` characters come before the answer."""
+    def _answer_start(self, new: str, text: str) -> int:
+        """How much of `text`, which is the end of the output, comes before the answer."""
         if not (reply := self._reply):
             return 0
         reply.feed(new)
         opening = reply.section == "opening" and not reply.has_reasoned
         self._undecided = opening and bool(reply.held)
         if reply.answer_start is None:  # White space at the start can be the answer's.
-            return 0 if opening and not reply.held else length
-        return max(0, reply.answer_start - (self._decoder.length - length))
+            return 0 if opening and not reply.held else len(text)
+        origin = self._decoder.length - len(text)
+        self._answer = max(self._answer, reply.answer_start)
+        if reply.has_reasoned and self._answer >= origin:  # A blank line parts the two.
+            self._answer = origin + skip_space(text, self._answer - origin)
+        return max(0, self._answer - origin)
 
     def add_stop_token(self, token: int) -> None:
         shown = self._keep_stop and (self._show_stop_token or token not in self._hidden)

@@ -3,10 +3,14 @@
 The unread ones are parts of the routes' tables. See `Unread`.
 """
 
+from typing import Annotated, Any
+
+from pydantic import Field
+
 from logprobe.errors import RequestError
 from logprobe.models.heads import Task
 from logprobe.server.http.context import Call
-from logprobe.server.http.schemas import Body, Texts, Unread
+from logprobe.server.http.schemas import Body, Many, Unread
 from logprobe.service.loading.model import ServedModel
 
 # Settings for images, audio and video. Those inputs are refused, so the settings change nothing.
@@ -30,6 +34,14 @@ FLAT_REPLIES = ("return_flat_raw_output_top_logprobs", "return_flat_raw_sampling
 FLAT_ENCODINGS = ("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64")
 NGRAM_STOPS = ("repetition_ngram_size", "repetition_ngram_threshold")
 NO_THINKING_BUDGET = {"thinking_token_budget": (-1,)}
+_Name = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+def refuse_thinking_budget(parameters: Any) -> Any:
+    """SGLang's `custom_params` are for plug-ins, except for this one, which it reads itself."""
+    if isinstance(parameters, dict) and parameters.get("thinking_budget") not in (None, -1):
+        raise RequestError("custom_params", "thinking_budget is not supported")
+    return parameters
 
 
 class ModelField(Body):
@@ -60,7 +72,7 @@ class AdapterFields(Body):
 class SglangFields(AdapterFields):
     """How SGLang names a request and its part of the cache."""
 
-    rid: str | Texts | None = None
+    rid: _Name | Many[_Name] | None = None
     priority: int = 0
     cache_salt: str | None = None
     extra_key: str | None = None

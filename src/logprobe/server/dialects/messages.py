@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from logprobe.server.http.schemas import Body, Json, Many, Unread
 from logprobe.service.chat import Chat
@@ -22,16 +22,25 @@ class ReasoningSwitch(Body):
     """OpenAI's `reasoning` object, and SGLang's `reasoning` and `thinking`."""
 
     unread = Unread(
-        harmless=(
-            "summary",
-            "generate_summary",
-        ),  # The whole reasoning is given in a summary's place.
-        refused=("budget_tokens", "max_tokens", "exclude", "experimental"),
-        neutral={"context": ("auto",), "mode": ("standard",)},
+        # The whole reasoning is given in a summary's place.
+        harmless=("summary", "generate_summary"),
+        refused=("exclude", "experimental"),
+        neutral={
+            "context": ("auto",),
+            "mode": ("standard",),
+            "budget_tokens": (),
+            "max_tokens": (),
+        },
     )
     effort: Effort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
     enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
     type: Literal["enabled", "disabled", "adaptive"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_value(cls, data: Any) -> Any:
+        key = {bool: "enabled", str: "effort"}.get(type(data))
+        return {key: data} if key else data
 
     def is_on(self) -> bool | None:
         return self.enabled if self.type is None else self.type != "disabled"
@@ -84,8 +93,11 @@ class ThinkingFields(TemplateFields):
     def asked(self, messages: list[Message]) -> Chat:
         """Builds the `Chat` that a model is to answer."""
         effort, enabled = self.reasoning_effort, self.enable_thinking
-        for switch in filter(None, (self.reasoning, self.thinking)):
-            effort = switch.effort or effort
-            enabled = enabled if switch.is_on() is None else switch.is_on()
-        variables = thinking_variables(effort, enabled, self.chat_template_kwargs)
+        given, variables = self.chat_template_kwargs, {}
+        for switch, bare in ((self.reasoning, None), (self.thinking, True)):
+            effort = (switch and switch.effort) or effort
+            if switch and (on := bare if switch.is_on() is None else switch.is_on()) is not None:
+                # SGLang's switches also set the variable that Granite's templates read.
+                enabled, variables = on, {"thinking": given.get("thinking", on)}
+        variables |= thinking_variables(effort, enabled, given)
         return self.chat(messages, generating=True, **variables)

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from logprobe.errors import ForbiddenError, RequestError, UnauthorizedError
 from logprobe.server.settings import ServerSettings
 
-HEALTH_PATHS = ("/health", "/health_generate", "/ready")
+HEALTH_PATHS = ("/health", "/health_generate", "/ready", "/ping")
 
 
 def _bears(headers: Mapping[str, str], keys: Iterable[str | None]) -> bool:

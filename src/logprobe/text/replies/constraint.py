@@ -19,6 +19,7 @@ class _Markers:
 
     vocabulary: Vocabulary
     hidden: frozenset[int]  # The tokens that the reply's text leaves out.
+    ends: frozenset[int]  # The tokens that end the output.
     openings: Sequence[list[int]]  # What the model may write in place of the answer's start.
     closing: str
     needs_header: bool
@@ -41,14 +42,14 @@ class AnswerMatcher:
         tokenizer: Tokenizer,
         vocabulary: Vocabulary,
         hidden: frozenset[int],
+        ends: frozenset[int],
     ) -> "AnswerMatcher":
         reasoning = layout.reasoning
         assert reasoning
         openings = _openings(reasoning, tokenizer, vocabulary)
         framed = bool(reasoning.channels and openings)
-        return cls(
-            matcher, layout, _Markers(vocabulary, hidden, openings, reasoning.closing, framed)
-        )
+        markers = _Markers(vocabulary, hidden, ends, openings, reasoning.closing, framed)
+        return cls(matcher, layout, markers)
 
     def copy(self) -> "AnswerMatcher":
         return AnswerMatcher(self._fresh, self._layout, self._markers)
@@ -64,8 +65,10 @@ class AnswerMatcher:
         markers, count = self._markers, len(self._begun)
         mask = np.zeros(self._matcher.words, np.uint32)
         if self._parser.section == "reasoning":
-            # The grammar could not check the rest of a token that went on behind the closing.
-            return ~_with(mask, markers.vocabulary.overrunning(self._parser.held, markers.closing))
+            # The grammar could not check the rest of a token that went on behind the closing, and
+            # an output that ended here would have no answer.
+            overrunning = markers.vocabulary.overrunning(self._parser.held, markers.closing)
+            return ~_with(mask, [*overrunning, *markers.ends])
         following = [
             ids[count] for ids in markers.openings if ids[count:] and ids[:count] == self._begun
         ]

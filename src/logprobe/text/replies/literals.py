@@ -14,9 +14,12 @@ _SPACE = re.compile(r"\s*+")
 _NUMBER = re.compile(r"-?\d++(\.\d++)?([eE][+-]?\d++)?", re.ASCII)
 _CONSTANTS = {"true": True, "True": True, "false": False, "False": False}
 _CONSTANT = re.compile("[Tt]rue|[Ff]alse|null|None")
-# Some templates do not escape quotes. One only closes its string if a value can end there.
-_QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1\s*+(?:[,:)\]}]|\Z)).)*+)\1""", re.DOTALL)
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
+# Some templates do not escape quotes. One only closes its string if a value can end there, or if
+# a sum goes on, which is then refused.
+_QUOTED = re.compile(r"""((?>'{3}|"{3}|'|"))((?:\\.|(?!\1\s*+(?:[,:)\]}+]|\Z)).)*+)\1""", re.DOTALL)
+_ESCAPE = re.compile(
+    r"\\(?:(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})|([0-7]{1,3})|(.))", re.DOTALL
+)
 _ESCAPED = dict(zip("nrtbf/\\'\"", "\n\r\t\b\f/\\'\"", strict=True))
 _BARE_KEY = re.compile("[^:{}]++")
 _JSON = json.JSONDecoder()
@@ -88,9 +91,11 @@ class Syntax:
             return self.string(cursor)
         if cursor.take("{"):
             return {self._key(cursor): self.read(cursor) for _ in cursor.items("}")}
-        for opening, closing in ("[]", "()"):
-            if cursor.take(opening):
-                return [self.read(cursor) for _ in cursor.items(closing)]
+        if cursor.take("["):
+            return [self.read(cursor) for _ in cursor.items("]")]
+        if cursor.take("("):  # One value with no comma after it is not a tuple.
+            read = [(self.read(cursor), cursor.ahead(",")) for _ in cursor.items(")")]
+            return read[0][0] if read and not read[0][1] else [value for value, _ in read]
         if cursor.ahead(*_CONSTANTS, "null", "None"):
             return _CONSTANTS.get(cursor.match(_CONSTANT)[0])
         return json.loads(cursor.match(_NUMBER)[0])
@@ -105,8 +110,10 @@ class Syntax:
 
 
 def _unescaped(escape: re.Match[str]) -> str:
-    code = escape[1]
-    return chr(int(code[1:], 16)) if code[1:] else _ESCAPED.get(code, escape[0])
+    hexadecimal, octal, letter = escape.groups()
+    if letter:
+        return _ESCAPED.get(letter, escape[0])
+    return chr(int(octal, 8) if octal else int(hexadecimal[1:], 16))
 
 
 def _python_string(cursor: Cursor) -> str:

@@ -1,5 +1,6 @@
 """How the name and the arguments of a tool call are written, between its format's markers."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -22,7 +23,7 @@ _MESSAGE = re.compile(re.escape("<|message|>"))
 _TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
-    float: {"number", "integer"},
+    float: {"number"},
     list: {"array"},
     dict: {"object"},
     type(None): {"null"},
@@ -106,7 +107,7 @@ def xml_calls(cursor: Cursor, schemas: Schemas) -> Calls:
         root = schemas.get(name, {})
         while not cursor.take("</function>"):
             key = cursor.match(_PARAMETER)[1]
-            types = _types(_member(root, "properties", key), root)
+            types = {kind for own in _of_key(key, root) for kind in _types(own)}
             arguments[key] = _typed(cursor.until(_PARAMETER_END), types)
         yield name, arguments
 
@@ -115,7 +116,9 @@ def _typed(text: str, types: set[str]) -> Any:
     """Reads a value if the schema allows one of its type, or says nothing. Else it stays text."""
     with suppress(ValueError, RecursionError):
         value = PYTHON.read(cursor := Cursor(text))
-        fits = not types or types & _TYPES[type(value)] or (value is None and "string" not in types)
+        json.dumps(value, allow_nan=False)  # A hash such as 12e4567 would be infinity.
+        own = _TYPES[int if isinstance(value, float) and value.is_integer() else type(value)]
+        fits = not types or types & own or (value is None and "string" not in types)
         if cursor.ended() and fits and not isinstance(value, str):
             return value
     return text
@@ -127,20 +130,29 @@ def _member(value: Any, *keys: str) -> Any:
     return value
 
 
-def _types(schema: Any, root: Any) -> set[str]:
-    """The JSON types that a schema names, through its alternatives and references."""
-    types, waiting, seen = set[str](), [schema], set[int]()
+def _of_key(key: str, root: Any) -> Iterator[dict[str, Any]]:
+    """Yields the schemas that a tool's parameters have for one of them."""
+    objects = list(_reached([root], root))
+    named = [own for each in objects if (own := _member(each, "properties", key)) is not None]
+    return _reached(named or [each.get("additionalProperties") for each in objects], root)
+
+
+def _types(schema: dict[str, Any]) -> set[str]:
+    values = [*_listed(schema, "enum"), *([schema["const"]] if "const" in schema else ())]
+    return set(map(str, _listed(schema, "type"))).union(*(_TYPES[type(value)] for value in values))
+
+
+def _reached(waiting: list[Any], root: Any) -> Iterator[dict[str, Any]]:
+    """Yields some schemas, with their alternatives and those that they refer to."""
+    seen = set[int]()
     while waiting:
         if not isinstance(schema := waiting.pop(), dict) or id(schema) in seen:
             continue
         seen.add(id(schema))
-        types.update(map(str, _listed(schema, "type")))
-        for value in [*_listed(schema, "enum"), *([schema["const"]] if "const" in schema else ())]:
-            types |= _TYPES[type(value)]
+        yield schema
         waiting += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(schema, key)]
         if isinstance(reference := schema.get("$ref"), str):
             waiting.append(_member(root, *reference.split("/")[1:]))
-    return types
 
 
 def _listed(schema: dict[str, Any], key: str) -> list[Any]:

@@ -167,7 +167,9 @@ class ReplyParser:
         self._keep(self._at + len(closing))
         text, start = self._take()
         opening = next((each for each in followed if text.startswith(each)), "")
-        inside = text[len(opening) : len(text) - len(closing)]
+        inside = text[len(opening) :]
+        if calls.closing:  # Not `closing`: a stray quote can have hidden that of the last call.
+            inside = inside.rstrip().removesuffix(calls.closing)
         found, rest = _read_calls(inside, calls, self._layout.schemas)
         self._parts += (Part("call", arguments, start, name) for name, arguments in found)
         if unread := rest if found else text:

@@ -53,23 +53,24 @@ class Turn:
         if calls == "harmony":  # Its calls are messages, which cannot be read apart from the rest.
             taught, separate = calls, True
         name = taught or "think"
+        expected = bool(separate or settings.reasoning)
         if separate is None:  # Clients of a server with no parser read <think> in the content.
-            separate = settings.reasoning or name != "think"
+            separate = expected or name != "think"
         reasoning = REASONING_FORMATS[name]
         continued = text_of(chat.messages[-1]) if chat and chat.continue_final_message else ""
         variables = {
             **call.service.settings.chat_template_kwargs,
             **(chat.variables if chat else {}),
         }
-        closed = prompt.rstrip().endswith(reasoning.closing)
-        is_off = closed or bool(continued) or variables.get("enable_thinking") is False
+        thinks = variables.get("enable_thinking", expected or reasoning.opening in prompt)
         knows = reasoning.closing in template or self._is_token(reasoning.opening)
+        answers = continued or prompt.rstrip().endswith(reasoning.closing)
         self._layout = Layout(
             reasoning if separate else None,
             CALL_FORMATS[calls] if calls else None,
             tools.schemas,
             first_section(reasoning, prompt, continued) if separate else "opening",
-            may_reason=bool(reasoning.channels or (knows and not is_off)),
+            may_reason=bool(reasoning.channels or (thinks and knows and not answers)),
         )
         own: list[CallFormat | ReasoningFormat] = [self._layout.calls] if self._layout.calls else []
         self._formats = [*own, reasoning] if own or separate or name != "think" else []

@@ -33,20 +33,14 @@ class ChatBody(TextFields, ThinkingFields):
         harmless=(*FLAT_ENCODINGS, "stream_reasoning", "prediction", "doc_split_options"),
         refused=(
             *FLAT_REPLIES,
-            *(
-                "functions",
-                "function_call",
-                "audio",
-                "image_data",
-                "web_search_options",
-                "moderation",
-            ),
+            *("functions", "audio", "image_data", "web_search_options", "moderation"),
             *("return_meta_info", "return_input_ids_in_sglext", "return_output_ids_in_sglext"),
             *("return_sampling_mask", "sampling_logprobs_mode", "task", "completion_token_ids"),
         ),
         neutral={
             "modalities": (["text"],),
             "verbosity": ("medium",),
+            "function_call": ("none", "auto"),  # With no `functions`, both ask for nothing.
             **dict.fromkeys(("reasoning_max_tokens", "response_max_tokens"), ()),
         },
     )

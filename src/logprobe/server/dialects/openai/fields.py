@@ -2,10 +2,10 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from logprobe.errors import RequestError
 from logprobe.server.dialects.common_fields import (
@@ -15,6 +15,7 @@ from logprobe.server.dialects.common_fields import (
     NO_THINKING_BUDGET,
     ROUTING,
     SglangFields,
+    refuse_thinking_budget,
 )
 from logprobe.server.dialects.openai.structure import (
     ResponseFormat,
@@ -147,7 +148,7 @@ class CallFields(SglangFields):
 
     def names(self, reply_id: str, count: int) -> Sequence[str]:
         """What an abort knows each prompt by."""
-        if isinstance(self.rid, list):
+        if self.rid and isinstance(self.rid, list):
             return each("rid", self.rid, count)
         return [f"{reply_id}-{number}" for number in range(count)]
 
@@ -216,6 +217,11 @@ class TextFields(SamplingFields, ProcessorFields, StreamFields):
     structural_tag: str = ""
     no_stop_trim: bool = False
     temp_scaled_logprobs: bool = False  # FastDeploy's.
+
+    @model_validator(mode="after")
+    def _check_custom_params(self) -> Self:
+        refuse_thinking_budget((self.model_extra or {}).get("custom_params"))
+        return self
 
     @property
     def new_tokens(self) -> int | None:

@@ -194,7 +194,8 @@ class GenerativeScoringBody(CallFields):
 )
 def generative_scoring(call: Call, body: GenerativeScoringBody) -> PendingReply:
     """For each item after the query, the probability that the first label is the next token."""
-    model, (identifier, headers) = body.served(call, "generate"), body.identify(call, "score-")
+    model = body.served(call, "generate")
+    identifier, headers = body.identify(call, "generative-scoring-")
     prompts = body.prompts(call, model)
     options = label_options(list(dict.fromkeys(body.label_token_ids)), body.salt(), body.rank(call))
 

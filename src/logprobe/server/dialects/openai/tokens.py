@@ -116,12 +116,8 @@ class TokenGenerateBody(StreamFields):
         harmless=(
             *MEDIA_SETTINGS,
             *ROUTING,
-            *(
-                "token_offsets",
-                "parse_context",
-                "reasoning_parser_kwargs",
-                "return_prompt_features",
-            ),
+            *("token_offsets", "parse_context", "reasoning_parser_kwargs"),
+            "return_prompt_features",
         ),
         refused=("features", "content_parts", "encode_media_fragment"),
         neutral={"reasoning_ended": (True,)},

@@ -13,6 +13,8 @@ def _name(tool: Any, field: str) -> str:
     match tool:
         case {"function": {"name": str(name)}}:
             return name
+        case {"type": str(kind)} if kind != "function":
+            raise RequestError(field, f"only functions are supported, and not the type {kind:.80}")
     raise RequestError(field, "a tool needs function.name")
 
 

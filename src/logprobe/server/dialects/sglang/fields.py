@@ -2,9 +2,9 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, StrictBool, StrictInt
+from pydantic import AfterValidator, NonNegativeInt, StrictBool, StrictInt
 
 from logprobe.errors import RequestError
 from logprobe.server.dialects.common_fields import (
@@ -13,6 +13,7 @@ from logprobe.server.dialects.common_fields import (
     MEDIA_SETTINGS,
     ROUTING,
     SglangFields,
+    refuse_thinking_budget,
 )
 from logprobe.server.http.schemas import Body, IdLists, Ids, Json, Many, Texts, Unread, each
 from logprobe.service.settings import LogprobsMode
@@ -35,9 +36,10 @@ class SamplingParams(Body):
             *("stop_str_max_len", "stop_regex_max_len", "is_normalized"),
         ),
         refused=(
-            *("stop_regex", "beam_width", "watermark"),
+            *("stop_regex", "watermark"),
             *("stop_strs", "stop_regex_strs", "ebnf_full_assistant"),
         ),
+        neutral={"beam_width": (1,)},
     )
     nullable = frozenset({"max_new_tokens"})
     max_new_tokens: int | None = None
@@ -57,7 +59,7 @@ class SamplingParams(Body):
     skip_special_tokens: bool = True
     sampling_seed: int | None = None
     logit_bias: dict[int, float] = {}
-    custom_params: Json = {}
+    custom_params: Annotated[Json, AfterValidator(refuse_thinking_budget)] = {}
     json_schema: str = ""
     regex: str = ""
     ebnf: str = ""

@@ -25,6 +25,10 @@ _TEXT_EVENTS = {
 _STATUS = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
 
 
+def _joined(parts: list[Part]) -> Part:
+    return Part("content", "".join(part.text for part in parts), parts[0].start)
+
+
 class Response:
     def __init__(self, call: Call, body: ResponsesBody) -> None:
         self._call, self._body = call, body
@@ -84,14 +88,12 @@ class Response:
                 self._blank.append(part)
                 continue
             blank, self._blank = self._blank, []
-            for each in (*(blank if part.kind == "content" else ()), part):
-                yield from self._add(each)
+            yield from self._add(_joined([*blank, part]) if part.kind == "content" else part)
 
     def _closing(self) -> Iterator[Json]:
         whole = fold(self._updates)
         if not (self._items or self._reasoning_tokens):
-            for part in self._blank or [Part("content", "", 0)]:
-                yield from self._add(part)
+            yield from self._add(_joined(self._blank or [Part("content", "", 0)]))
         status = "completed" if whole.finish_reason == "stop" else "incomplete"
         yield from self._close(status)
         yield from self._event(status, lambda: {"response": self._response(whole)})

@@ -44,7 +44,16 @@ class ResponsesBody(ProcessorFields, CallFields):
             # A chat completion's other fields, such as max_tokens, are not read here.
             *ChatBody.model_fields.keys() - {"stream_options", "kv_transfer_params", "n"},
         ),
-        neutral={"truncation": ("disabled",), "n": (1,)},
+        neutral={
+            "truncation": ("disabled",),
+            "n": (1,),
+            # For these, false or 0 asks for something.
+            **dict.fromkeys(
+                ("add_generation_prompt", "separate_reasoning", "do_preprocess"), (True,)
+            ),
+            **dict.fromkeys(("max_tokens", "max_completion_tokens", "prompt_logprobs"), ()),
+            "routed_experts_prompt_start": (),
+        },
         reasons=dict.fromkeys(
             _STORED, "nothing is stored here: send the whole conversation as input"
         ),
@@ -56,6 +65,7 @@ class ResponsesBody(ProcessorFields, CallFields):
     top_logprobs: int = 0
     text: TextConfig | None = None
     reasoning: ReasoningSwitch | None = None
+    enable_thinking: bool | None = None
     include_reasoning: bool = True
     tools: Many[Json] = []
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
@@ -90,8 +100,11 @@ class ResponsesBody(ProcessorFields, CallFields):
             messages.insert(0, {"role": "system", "content": "\n\n".join(said)})
         last = items[-1] if items else {}
         goes_on = last.get("role") == "assistant" and last.get("status") in _UNFINISHED
+        if last.get("type") == "reasoning" and last.get("status") in _UNFINISHED:
+            raise RequestError("input", "a reasoning item that is incomplete cannot be continued")
         switch, given = self.reasoning or ReasoningSwitch(), self.chat_template_kwargs
-        variables = given | thinking_variables(switch.effort, switch.is_on(), given)
+        enabled = self.enable_thinking if switch.is_on() is None else switch.is_on()
+        variables = given | thinking_variables(switch.effort, enabled, given)
         return Chat(messages, not goes_on, goes_on, self.functions() or None, variables=variables)
 
 
@@ -105,8 +118,8 @@ def _function(tool: Json, field: str) -> Json:
         raise RequestError(field, "a function needs a name")
     if tool.get("defer_loading"):
         raise RequestError(field, "defer_loading is not supported")
-    keys = ("name", "description", "parameters")
-    return {"type": "function", "function": {k: tool[k] for k in keys if tool.get(k) is not None}}
+    function = {key: value for key, value in tool.items() if key != "type" and value is not None}
+    return {"type": "function", "function": function}
 
 
 def _text(item: Json, key: str) -> str:
