@@ -52,11 +52,15 @@ sanitize: .venv/developed
 	TSAN_OPTIONS=halt_on_error=1 setarch -R build/thread/digest
 	TSAN_OPTIONS=halt_on_error=1 setarch -R build/thread/barriers
 
-# It installs and builds nothing: docs/gpu.md lists what it needs.
+# It installs and builds nothing: docs/gpu.md lists what it needs. Most of the tests' time goes to
+# compiling, so they run side by side if they can. The benchmark gets what is left of 7.5 minutes.
 gpu-check: export PYTHONPATH := src:$(PYTHONPATH)
+gpu-check: WORKERS = $(shell $(PYTHON) -c 'import xdist; print("-n auto --maxprocesses 8")' 2>/dev/null)
 gpu-check:
-	$(PYTHON) -m pytest --confcutdir tests/contract tests/contract -k triton
-	$(PYTHON) benchmarks/gpu.py
+	start=$$(date +%s); status=0; \
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(WORKERS) --confcutdir tests/contract tests/contract \
+		-k triton || status=1; \
+	$(PYTHON) benchmarks/gpu.py --seconds $$((start + 450 - $$(date +%s))) && exit $$status
 
 lint: .venv/developed
 	$(BIN)/ruff check .

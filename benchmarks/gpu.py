@@ -1,13 +1,19 @@
-"""Scoring and sampling on a GPU, against transformers and the card's measured ceilings.
+"""Scoring, sampling, adapters and a trainer's pass on a GPU, against transformers and the card.
 
 The weights are random, so it needs no network. `--device cpu tiny` only shows that it runs.
 """
 
 import argparse
+import gc
+import importlib.util
+import logging
+import math
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +22,20 @@ import tokenizers
 import torch
 import transformers
 
-from logprobe import Model
+from logprobe import ExactPolicy
+from logprobe.backends.hardware import Hardware
+from logprobe.engine import Update
+from logprobe.models.adapters import StoredAdapter
+from logprobe.service.control.control import Control
+from logprobe.service.loading.model import ServedModel
+from logprobe.service.options import Options
+from logprobe.service.prompts import Prompt
+from logprobe.service.service import Service
+from logprobe.service.settings import ModelSettings, Settings
+from logprobe.training.torch_weights import LiveWeights
 
 KEYS = (
+    "model_type",
     "hidden_size",
     "intermediate_size",
     "num_hidden_layers",
@@ -27,11 +44,15 @@ KEYS = (
     "vocab_size",
     "tie_word_embeddings",
 )
-SHAPES = {
-    "1.5B": (1536, 8960, 28, 12, 2, 151936, True),
-    "8B": (4096, 14336, 32, 32, 8, 128256, False),
-    "tiny": (64, 128, 1, 2, 1, 512, True),
+# The last two are Qwen3.5-0.8B's shape, and four layers of Qwen3-30B-A3B's.
+SHAPES: dict[str, tuple[Any, ...]] = {
+    "8B": ("llama", 4096, 14336, 32, 32, 8, 128256, False, {}),
+    "1.5B": ("llama", 1536, 8960, 28, 12, 2, 151936, True, {}),
+    "hybrid": ("qwen3_5_text", 1024, 3584, 24, 8, 2, 248320, True, {"linear_num_value_heads": 16}),
+    "experts": ("qwen3_moe", 2048, 6144, 4, 32, 4, 151936, False, {"head_dim": 128}),
+    "tiny": ("llama", 64, 128, 1, 2, 1, 512, True, {}),
 }
+TRAINED = ("1.5B", "tiny")
 # For each workload: prompts, their length, samples of each, and new tokens.
 WORKLOADS = {
     "scoring": (32, 1024, 1, 0),
@@ -40,12 +61,14 @@ WORKLOADS = {
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("shapes", nargs="*", default=["1.5B", "8B"], help=", ".join(SHAPES))
+parser.add_argument("shapes", nargs="*", default=[*SHAPES][:-1], help=", ".join(SHAPES))
 parser.add_argument("--device", default="cuda")
-parser.add_argument("--runs", type=int, default=5)
+parser.add_argument("--runs", type=int, default=3)
+parser.add_argument("--seconds", type=float, default=math.inf, help="Begin no work after this.")
 arguments = parser.parse_args()
 device, chance = torch.device(arguments.device), np.random.default_rng(0)
-ON_GPU = device.type == "cuda"
+ON_GPU, DEADLINE = device.type == "cuda", time.monotonic() + arguments.seconds
+SHORTER = 1 if ON_GPU else 16
 
 
 def seconds(action: Callable[..., Any], *given: Any) -> float:
@@ -56,6 +79,7 @@ def seconds(action: Callable[..., Any], *given: Any) -> float:
     return time.perf_counter() - start
 
 
+@cache
 def ceilings() -> tuple[float, float]:
     """Operations a second in a large product, and bytes a second in a long read."""
     side = 8192 if ON_GPU else 256
@@ -66,15 +90,30 @@ def ceilings() -> tuple[float, float]:
     return 2 * side**3 / product, long.nbytes / read
 
 
-def ours(model: Model, prompts: np.ndarray, n: int, new: int) -> None:
-    if new:
-        model.generate(prompts, n=n, max_tokens=new, ignore_eos=True, temperature=1)
-    else:
-        model.score(prompts)
+def in_turns(
+    shape: tuple[int, int], first: Callable[..., Any], second: Callable[..., Any]
+) -> tuple[float, float]:
+    """The first one's median time on new prompts, and how many times as long the second takes."""
+    pairs = []
+    for _ in range(1 + arguments.runs):  # The first run compiles and captures.
+        prompts = chance.integers(3, 512, shape)
+        pairs.append((seconds(first, prompts), seconds(second, prompts)))
+        if pairs[1:] and time.monotonic() > DEADLINE:
+            break
+    own = statistics.median(a for a, _ in pairs[1:])
+    return own, statistics.median(b / a for a, b in pairs[1:])
+
+
+def ours(
+    service: Service, model: ServedModel, n: int, new: int, prompts: np.ndarray
+) -> list[Update]:
+    scores = {"logprobs": 0} if new else {"prompt_logprobs": 0}
+    options = Options(n=n, max_tokens=new, ignore_eos=True, **scores)
+    return service.generate(model, [(Prompt("", ids), options) for ids in prompts.tolist()]).wait()
 
 
 @torch.inference_mode()
-def theirs(model: Any, prompts: np.ndarray, n: int, new: int) -> None:
+def theirs(model: Any, n: int, new: int, prompts: np.ndarray) -> None:
     ids = torch.tensor(prompts, device=device)
     if new:
         sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": n, "output_logits": True}
@@ -88,8 +127,65 @@ def theirs(model: Any, prompts: np.ndarray, n: int, new: int) -> None:
         logprobs.gather(2, batch[:, 1:, None]).cpu()
 
 
-def measure(name: str, folder: Path) -> None:
-    config = transformers.LlamaConfig(**dict(zip(KEYS, SHAPES[name], strict=True)), pad_token_id=0)
+def measure_serving(service: Service, reference: Any) -> None:
+    config, model = reference.config, service.models[0]
+    matrices = sum(m.weight.numel() for m in reference.modules() if isinstance(m, torch.nn.Linear))
+    attention = 4 * config.num_hidden_layers * config.hidden_size  # For each token and key.
+    for workload, (count, length, n, new) in WORKLOADS.items():
+        length, new = length // SHORTER, new // SHORTER
+        own, ratio = in_turns(
+            (count, length),
+            partial(ours, service, model, n, new),
+            partial(theirs, reference, n, new),
+        )
+        speed = count * (n * new or length) / own
+        line = f"  {workload}: {speed:,.0f} tokens/s, {ratio:.2f}x transformers"
+        if config.model_type == "llama":  # These counts are those of a dense model.
+            work = count * (length + n * new) * (2 * matrices + attention * (length + new) / 2)
+            (operations, bandwidth), read = ceilings(), max(new, 1) * 2 * matrices
+            line += f"; {work / own / operations:.0%} of {operations / 1e12:.1f} TFLOP/s, "
+            line += f"{read / own / bandwidth:.0%} of {bandwidth / 1e9:,.0f} GB/s"
+        print(line, flush=True)
+
+
+def measure_training(service: Service, reference: Any) -> None:
+    if not importlib.util.find_spec("peft"):
+        print("  adapters and training were not measured: they need peft")
+        return
+    import peft
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    trained, base = peft.get_peft_model(reference, config), service.models[0]
+    content = b"".join(LiveWeights.of(trained).serialize_adapter()[1])
+    Control(service).load_adapter(base, "a", StoredAdapter.in_bytes(content), replacing=False)
+    adapted, (count, length, n, new) = service.model("a"), WORKLOADS["rollouts"]
+    _, ratio = in_turns(
+        (count, length // SHORTER),
+        *(partial(ours, service, own, n, new // SHORTER) for own in (adapted, base)),
+    )
+    print(f"  rollouts with an adapter: {ratio:.2f}x the base's speed")
+
+    def own_pass(prompts: np.ndarray) -> None:
+        torch.cat(policy.logprobs(prompts.tolist())).sum().backward()
+
+    def their_pass(prompts: np.ndarray) -> None:
+        ids = torch.tensor(prompts, device=device)
+        trained(ids, labels=ids, use_cache=False).loss.backward()
+
+    policy, shape = ExactPolicy(trained), (4, 512 // SHORTER)
+    _, ratio = in_turns(shape, own_pass, their_pass)
+    prompts = chance.integers(3, 512, shape)
+    served = np.concatenate([u.prompt_scores.values for u in ours(service, adapted, 1, 0, prompts)])
+    gap = np.abs(torch.cat(policy.logprobs(prompts.tolist())).detach().cpu().numpy() - served).max()
+    print(f"  a trainer's pass: {ratio:.2f}x transformers' speed, {gap:g} nats from the sampler")
+
+
+def measure(name: str, folder: Path) -> bool:
+    """Prints a shape's figures, and returns whether it passed its self-test."""
+    *sizes, more = SHAPES[name]
+    config = transformers.AutoConfig.for_model(
+        **dict(zip(KEYS, sizes, strict=True)), **more, pad_token_id=0
+    )
     with device:
         reference = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16
@@ -97,37 +193,28 @@ def measure(name: str, folder: Path) -> None:
     reference.save_pretrained(folder)
     words = tokenizers.models.WordLevel({str(i): i for i in range(config.vocab_size)}, "0")
     tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
-    matrices = sum(m.weight.numel() for m in reference.modules() if isinstance(m, torch.nn.Linear))
-    attention = 4 * config.num_hidden_layers * config.hidden_size  # For each token and key.
-
-    with Model(
-        folder, backend="pytorch", device=str(device), kv_cache_tokens=1 << 16, progress=False
-    ) as model:
-        print(f"\n{name}: {model}")
-        for workload, (count, length, n, new) in WORKLOADS.items():
-            length, new = (length, new) if ON_GPU else (length // 16, new // 16)
-            times: list[list[float]] = [[], []]
-            for _ in range(1 + arguments.runs):  # The first run compiles and captures.
-                prompts = chance.integers(3, config.vocab_size, (count, length))
-                times[0].append(seconds(ours, model, prompts, n, new))
-                times[1].append(seconds(theirs, reference, prompts, n, new))
-            own = statistics.median(times[0][1:])
-            ratio = statistics.median(b / a for a, b in list(zip(*times, strict=True))[1:])
-            computed = count * (length + n * new)
-            work = computed * (2 * matrices + attention * (length + new) / 2)
-            operations, bandwidth = ceilings()
-            read = max(new, 1) * 2 * matrices
-            print(
-                f"  {workload}: {count * (n * new or length) / own:,.0f} tokens/s, "
-                f"{ratio:.2f}x transformers; {work / own / operations:.0%} of "
-                f"{operations / 1e12:.1f} TFLOP/s, {read / own / bandwidth:.0%} "
-                f"of {bandwidth / 1e9:,.0f} GB/s"
-            )
+    settings = Settings(Hardware("pytorch", str(device)), kv_cache_tokens=1 << 16)
+    with closing(Service([ModelSettings(str(folder), (name,))], settings)) as service:
+        print(f"\n{name}: {service.backend.describe()}, PyTorch {torch.__version__}")
+        if tested := service.models[0].self_test:
+            print(f"  the warm-up took {tested.seconds:.1f} s")
+            print(*(f"  {c.outcome}: {c.name} ({c.detail})" for c in tested.checks), sep="\n")
+        measure_serving(service, reference)
+        if name in TRAINED:
+            measure_training(service, reference)
+    return not (tested and tested.failed)
 
 
 if ON_GPU and not torch.cuda.is_available():
     raise SystemExit("PyTorch finds no GPU, so there is nothing to time.")
+logging.basicConfig()
 transformers.logging.disable_progress_bar()
-for shape in arguments.shapes:
+sound = True
+for number, shape in enumerate(arguments.shapes):
+    if number and time.monotonic() > DEADLINE:
+        print(f"\n{shape}: not measured, for lack of time. Run `python benchmarks/gpu.py {shape}`")
+        continue
     with tempfile.TemporaryDirectory() as scratch:
-        measure(shape, Path(scratch))
+        sound &= measure(shape, Path(scratch))
+    gc.collect()
+raise SystemExit(0 if sound else "A self-test failed.")

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,27 +22,39 @@ from logprobe.errors import ModelError
 
 pytestmark = pytest.mark.slow
 
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+# These two have every kernel between them. LOGPROBE_COMPILE=all adds the rest on every card.
+MODELS = ["llama-8b", "qwen3.5-35b-a3b"]
+FURTHER = ["llama-8b-int8-tp4", "gpt-oss-20b", "gemma-4-31b", "bert-base"]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-def test_every_kernel_compiles_for_a100_and_h100():
-    def compiled(card):
-        command = [sys.executable, "-m", "support.compiling", str(card), str(SHARED_BYTES[card])]
-        return [
-            json.loads(line) for line in subprocess.check_output(command, env=TOOLS).splitlines()
-        ]
-
+@pytest.mark.parametrize("card", SHARED_BYTES)
+def test_every_kernel_compiles_and_one_stream_fills_the_card(card):
+    # The card with the least shared memory always gets all the models.
+    models = MODELS + FURTHER * (card == 89 or os.environ.get("LOGPROBE_COMPILE") == "all")
+    command = [sys.executable, "-m", "support.compiling", str(card), *models]
+    launches = list(map(json.loads, subprocess.check_output(command, env=TOOLS).splitlines()))
     sources = (ROOT / "src/logprobe/backends/pytorch/triton_kernels").glob("*.py")
-    launches = sum(file.read_text().count(") -> None:  # fmt: skip") for file in sources)
-    with ThreadPoolExecutor() as pool:
-        for card, kernels in zip(SHARED_BYTES, pool.map(compiled, SHARED_BYTES), strict=True):
-            assert len({kernel["name"] for kernel in kernels}) == launches
-            for kernel in kernels:
-                assert kernel["cubin"]
-                assert kernel["shared"] <= SHARED_BYTES[card], kernel
-                assert kernel["mma"] == (kernel["dtype"] == "*bf16"), kernel
-                assert not kernel["tf32"]
+    kernels = {
+        name for file in sources for name in re.findall(r"launch\(\s*(_\w+)", file.read_text())
+    }
+    assert {launch["kernel"] for launch in launches} == kernels
+    for launch in launches:
+        assert launch["shared"] <= SHARED_BYTES[card], launch
+        assert launch["mma"] == (launch["dtype"] == "*bf16"), launch
+        assert not launch["tf32"]
+
+    large = [
+        launch
+        for launch in launches
+        if launch["model"] == "llama-8b" and launch["kernel"] in ("_multiply", "_attend")
+    ]
+    prefill, stream = large[:6], large[6:]
+    assert {launch["step"] for launch in stream} == {"one stream"}
+    assert min(launch["programs"] for launch in stream) >= 128
+    # One compiled kernel serves both, so the compiler cannot make them round differently.
+    assert [launch["variant"] for launch in stream] == [launch["variant"] for launch in prefill]
 
 
 def test_two_ranks_serve_over_gloo_and_fail_cleanly_when_one_dies(folder, reference):
@@ -115,9 +128,8 @@ def test_the_gpu_check_runs_with_no_cpp_module_and_no_server(tmp_path):
         "-k",
     ]
     assert "1 passed" in subprocess.check_output(
-        [sys.executable, *tests, "ties and triton and not tp2"], **options
+        [sys.executable, *tests, "ties_go and triton and not tp2"], **options
     )
     timing = ["benchmarks/gpu.py", "--device", "cpu", "--runs", "1", "tiny"]
-    assert (
-        subprocess.check_output([sys.executable, *timing], **options).count("x transformers") == 3
-    )
+    printed = subprocess.check_output([sys.executable, *timing], **options)
+    assert [printed.count(each) for each in ("x transformers", "adapter", "trainer")] == [3, 1, 1]

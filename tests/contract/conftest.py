@@ -19,8 +19,9 @@ TARGETS = {
     "plain": Hardware("pytorch", "cpu", threads=1),
     "plain-tp2": Hardware("pytorch", "cpu", tensor_parallel_size=2),
     "triton": Hardware("pytorch", DEVICE),
-    "triton-tp2": Hardware("pytorch", DEVICE, tensor_parallel_size=2),
 }
+if GPUS > 1:  # Two interpreters are slow. test_ranks.py shows that they give the bits of one.
+    TARGETS["triton-tp2"] = Hardware("pytorch", DEVICE, tensor_parallel_size=2)
 
 
 class Lent:
@@ -45,8 +46,6 @@ def backend(request):
     name = request.param
     if name.startswith("triton") and not importlib.util.find_spec("triton"):
         pytest.skip("needs Triton")
-    if name == "triton-tp2" and GPUS == 1:
-        pytest.skip("needs two GPUs")
     with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "0"} if "plain" in name else {}):
         opened = open_backend(TARGETS[name])
     assert opened.exact == ("plain" not in name)

@@ -51,20 +51,14 @@ def same(backend):
     return (lambda a, b: a.tolist() == b.tolist()) if backend.exact else close
 
 
-@pytest.fixture
-def quick(backend):
-    if backend.interpreted and "tp" in backend.name:
-        pytest.skip("two interpreters are slow, and the plain ranks cover this")
-
-
 @pytest.mark.parametrize("case", FAMILIES)
-def test_a_family_matches_transformers(backend, serve, save, case, quick):
+def test_a_family_matches_transformers(backend, serve, save, case):
     model, ids = build(*DECODERS[case][:2]), IDS[:16] if backend.interpreted else IDS
     with serve(save(model), max_num_batched_tokens=50) as service:
         assert close(score(service, [ids])[0].prompt_scores.values, reference_scores(model, ids))
 
 
-def test_kl_and_the_mass_of_a_set_of_tokens(serve, same, save, folder, reference, quick):
+def test_kl_and_the_mass_of_a_set_of_tokens(serve, same, save, folder, reference):
     rival, ids, some = random_model(seed=3, **SMALLER), IDS[:14], range(5, 300, 2)
     with serve(folder, save(rival), max_num_batched_tokens=9) as service:
         first, second = (Runtime(service, model) for model in service.models)
@@ -91,7 +85,7 @@ def test_smaller_formats_stay_near_float32(serve, folder, reference, dtype, mean
     assert 1e-4 < np.abs(errors).mean() < mean
 
 
-def test_a_quantised_checkpoint_stays_near_its_decoded_weights(backend, serve, save, quick):
+def test_a_quantised_checkpoint_stays_near_its_decoded_weights(backend, serve, save):
     model, ids = calm_model(num_hidden_layers=1), IDS[:16] if backend.interpreted else IDS
     model.load_state_dict(gptq(folder := save(model), ordered=True))
     with serve(folder) as service:
@@ -100,7 +94,7 @@ def test_a_quantised_checkpoint_stays_near_its_decoded_weights(backend, serve, s
 
 
 @pytest.mark.parametrize("case", ["bert", "xlm-roberta", "modernbert", "llama"])
-def test_classifiers_beside_a_language_model(serve, same, save, folder, case, quick):
+def test_classifiers_beside_a_language_model(serve, same, save, folder, case):
     model_type, settings, _ = (ENCODERS | DECODERS)[case]
     model = build(
         model_type, {"pad_token_id": 0, "num_labels": 3} | settings, "ForSequenceClassification"
@@ -121,8 +115,6 @@ def test_classifiers_beside_a_language_model(serve, same, save, folder, case, qu
 def test_any_mix_equals_each_sequence_alone(backend, save, case, dtype):
     if not backend.exact:
         pytest.skip("it says that it is not exact")
-    if backend.interpreted and "tp" in backend.name and dtype != "bfloat16":
-        pytest.skip("two interpreters are slow")
     model_type, settings, _ = DECODERS[case]
     smaller = SMALLER | (ONE_DELTA if case == "qwen3_5" else {})
     folder = save(build(model_type, settings | (smaller if backend.interpreted else {})))
@@ -134,7 +126,7 @@ def test_any_mix_equals_each_sequence_alone(backend, save, case, dtype):
 
 
 @pytest.mark.parametrize("window", [None, 45])
-def test_the_cuts_of_a_sequence_into_steps_do_not_show(serve, same, save, window, quick):
+def test_the_cuts_of_a_sequence_into_steps_do_not_show(serve, same, save, window):
     """In float32 and over several tiles of keys, where no rounding hides a changed order."""
     folder = save(build("mistral", SMALLER | {"num_key_value_heads": 4, "sliding_window": window}))
     ids, found = random_ids(140), []
@@ -154,7 +146,7 @@ def either_folder(request, save):
     return save(build("qwen3_5_text", DELTA | layers | heads))
 
 
-def test_a_preemption_and_a_draft_change_nothing(serve, same, folder, quick):
+def test_a_preemption_and_a_draft_change_nothing(serve, same, folder):
     options = {"max_tokens": 5, "temperature": 0, "logit_bias": {7: 50}, "logprobs": 0}
     prompts, results = [[7] * 31, [8] + [7] * 30], []
     for settings in ({"num_speculative_tokens": 0}, {"kv_cache_tokens": 64}):
@@ -169,7 +161,7 @@ def test_a_preemption_and_a_draft_change_nothing(serve, same, folder, quick):
 
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", "tempered_logprobs", "raw_logits"])
-def test_reports(serve, folder, reference, mode, quick):
+def test_reports(serve, folder, reference, mode):
     ids, asked = IDS[:12], {"prompt_logprobs": 9, "prompt_logprob_token_ids": [346, 0]}
     with serve(folder) as service:
         (update,) = score(
@@ -186,7 +178,7 @@ def test_reports(serve, folder, reference, mode, quick):
     assert found.ranks.tolist() == (values >= values[own][:, None]).sum(-1).tolist()
 
 
-def test_ties_go_to_the_lower_id(serve, save, quick):
+def test_ties_go_to_the_lower_id(serve, save):
     model = random_model()
     model.lm_head.weight.data.zero_()
     with serve(save(model)) as service:
@@ -220,7 +212,7 @@ def expected_distribution(logits, prompt, output, options):
     return weights / weights.sum()
 
 
-def test_each_draw_is_the_one_that_its_seed_names(serve, folder, reference, quick):
+def test_each_draw_is_the_one_that_its_seed_names(serve, folder, reference):
     cases = [
         {},
         {"temperature": 0.6, "top_p": 0.8},
@@ -256,7 +248,7 @@ def test_each_draw_is_the_one_that_its_seed_names(serve, folder, reference, quic
                 assert among_kept[update.kept[step] == token] == update.scores.values[step]
 
 
-def test_masks_processors_and_their_failures(serve, folder, quick):
+def test_masks_processors_and_their_failures(serve, folder):
     script = [{"qualname": "support.processors.Script", "args": [[2, 40, 41]]}]
     with serve(folder, logits_processor_pattern="support") as service:
         (update,) = generate(service, [[5]], max_tokens=3, min_tokens=1, logits_processors=script)
@@ -266,7 +258,7 @@ def test_masks_processors_and_their_failures(serve, folder, quick):
             generate(service, [[5]], max_tokens=1, min_tokens=1, allowed_token_ids=[2])
 
 
-def test_nan_fails_its_own_request_and_spoils_no_earlier_token(serve, same, save, quick):
+def test_nan_fails_its_own_request_and_spoils_no_earlier_token(serve, same, save):
     model, ids = random_model(), random_ids(20, low=10)
     model.model.embed_tokens.weight.data[9] = torch.nan
     with serve(save(model)) as service:
@@ -286,7 +278,7 @@ def test_nan_fails_its_own_request_and_spoils_no_earlier_token(serve, same, save
     assert same(after.prompt_scores.values, expected.prompt_scores.values)
 
 
-def test_embeddings_in_and_hidden_states_out(serve, same, folder, reference, quick):
+def test_embeddings_in_and_hidden_states_out(serve, same, folder, reference):
     rows, ids = reference.model.embed_tokens.weight.detach()[IDS[:9]].numpy(), IDS[:9]
     options = Options(max_tokens=1, hidden_states="all")
     with serve(folder) as service:
@@ -296,9 +288,7 @@ def test_embeddings_in_and_hidden_states_out(serve, same, folder, reference, qui
     assert close(first.states, reference.model(torch.tensor([ids])).last_hidden_state[0].detach())
 
 
-def test_adapters_in_one_batch_match_their_merged_weights(
-    serve, same, folder, reference, tmp_path, quick
-):
+def test_adapters_in_one_batch_match_their_merged_weights(serve, same, folder, reference, tmp_path):
     merged, halves, chance = random_model(), {}, torch.Generator().manual_seed(0)
     for name, layer in merged.model.named_modules(prefix="model"):
         if isinstance(layer, torch.nn.Linear) and "k_proj" not in name:
@@ -323,7 +313,7 @@ def test_adapters_in_one_batch_match_their_merged_weights(
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_an_update_equals_a_fresh_start(serve, save, folder, dtype, quick):
+def test_an_update_equals_a_fresh_start(serve, save, folder, dtype):
     newer = save(random_model(seed=5))
     with serve(newer, dtype=dtype) as service:
         (fresh,) = score(service, [IDS[:9]])
@@ -338,7 +328,7 @@ def test_an_update_equals_a_fresh_start(serve, save, folder, dtype, quick):
     assert after.fingerprint == fresh.fingerprint != before.fingerprint
 
 
-def test_a_rejected_draft_and_a_replay_leave_a_state_as_it_was(serve, same, save, quick):
+def test_a_rejected_draft_and_a_replay_leave_a_state_as_it_was(serve, same, save):
     folder = save(build("qwen3_5_text", DELTA | SMALLER | ONE_DELTA))
     options = {"max_tokens": 9, "seed": 1, "logit_bias": {7: 50, 9: 50}, "logprobs": 0}
     prompt = [7, 9, 7, 7, 9, 9] * 3
@@ -353,7 +343,7 @@ def test_a_rejected_draft_and_a_replay_leave_a_state_as_it_was(serve, same, save
     assert same(update.scores.values, plain.scores.values)
 
 
-def test_blocks_move_between_engines(serve, same, either_folder, quick):
+def test_blocks_move_between_engines(serve, same, either_folder):
     folder = either_folder
     options = {"max_tokens": 2, "temperature": 0, "logprobs": 0}
     with serve(folder) as prefill:

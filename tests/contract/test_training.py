@@ -6,15 +6,12 @@ import torch
 from support.checkpoints import random_ids
 from support.devices import GPUS
 from support.families import DECODERS, build
-from support.policies import adapted, gradients, reference_outputs, relative_errors
+from support.policies import adapted, gradients, load_adapter, reference_outputs, relative_errors
 from support.services import score
 
 from logprobe import ExactPolicy
-from logprobe.models.adapters import StoredAdapter
-from logprobe.service.control.control import Control
 from logprobe.service.options import Options
 from logprobe.service.prompts import Prompt
-from logprobe.training.torch_weights import LiveWeights
 
 IDS = random_ids(7)
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -31,24 +28,15 @@ def small(case):
     return build(model_type, settings | CASES[case])
 
 
-def load(service, model):
-    content = b"".join(LiveWeights.of(model).serialize_adapter()[1])
-    Control(service).load_adapter(service.models[0], "a", StoredAdapter.in_bytes(content), True)
-    return service.model("a")
-
-
-@pytest.fixture(autouse=True)
-def quick(backend):
-    if backend.interpreted and "tp" in backend.name:
-        pytest.skip("two interpreters are slow, and the plain ranks cover this")
-
-
 def test_ids_for_each_row_routes_and_an_adapter_on_experts(backend, serve, save):
     model, rows = small("qwen3_moe"), [[token, 9] for token in IDS[1:]]
     changed = adapted(model)
     with serve(save(model), max_num_batched_tokens=8) as service:
         options = Options(max_tokens=0, prompt_logprobs=0, prompt_id_rows=rows, first_routed=0)
-        views, items = [service.models[0], load(service, changed)], [(Prompt("a", IDS), options)]
+        views, items = (
+            [service.models[0], load_adapter(service, changed)],
+            [(Prompt("a", IDS), options)],
+        )
         updates = service.generate(views, items * 2).wait()
         (nines,) = score(service, [IDS], prompt_logprob_token_ids=[9])
     for update, own in zip(updates, (model, changed), strict=True):
@@ -72,7 +60,7 @@ def test_the_policy_has_the_samplers_bits_and_transformers_gradients(
     base = small(case)
     model = adapted(base) if dtype == "bfloat16" else base
     with serve(save(base), dtype=dtype) as service:
-        view = service.models[0] if model is base else load(service, model)
+        view = service.models[0] if model is base else load_adapter(service, model)
         options = Options(max_tokens=3, logprobs=0, seed=1, ignore_eos=True)
         (sample,) = service.generate(view, [(Prompt("a", IDS), options)]).wait()
     model.to("cuda" if GPUS and not native else "cpu")

@@ -183,7 +183,6 @@ def main():
                     "shared": metadata.shared,
                     "tf32": "tf32" in ptx,
                     "mma": bool(re.search(r"mma[._]", ptx)),
-                    "cubin": files[".cubin"],
                 }
                 print(json.dumps(facts))
             driver.launches.clear()

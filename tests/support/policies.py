@@ -5,6 +5,9 @@ import copy
 import pytest
 import torch
 
+from logprobe.models.adapters import StoredAdapter
+from logprobe.service.control.control import Control
+from logprobe.training.torch_weights import LiveWeights
 from support.services import score
 
 
@@ -68,3 +71,9 @@ def in_bfloat16(model):
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
     return model
+
+
+def load_adapter(service, model):
+    content = b"".join(LiveWeights.of(model).serialize_adapter()[1])
+    Control(service).load_adapter(service.models[0], "a", StoredAdapter.in_bytes(content), True)
+    return service.model("a")

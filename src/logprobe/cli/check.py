@@ -1,7 +1,6 @@
 """logprobe check"""
 
 import json
-import logging
 from dataclasses import asdict
 from typing import Annotated
 
@@ -26,7 +25,6 @@ def check(
     """Test that a model is exact on this machine, and print a report. A failure exits with 1."""
     from logprobe.service.loading.checking import check_model
 
-    logging.getLogger("logprobe.service.loading.self_test").disabled = True  # The report has it.
     with values.reporting():
         settings = values.model_settings(model, ModelSettings("", dtype=values.dtype(dtype)))
         report = check_model(settings, options.hardware(context.params))

@@ -3,7 +3,6 @@
 It builds the steps itself, so that it decides what is in each batch, and no request's figures move.
 """
 
-import logging
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +18,6 @@ from logprobe.program.scores import LogprobSpec, Scores
 from logprobe.program.step import SampleRow, SamplerSettings, ScoreRows, Span, StateRows, Step
 from logprobe.service.loading.model import LoadedModel
 
-log = logging.getLogger(__name__)
 Run = Callable[[Step], object]
 Outcome = Literal["passed", "failed", "skipped"]
 # The longest has two of attention's segments, and is too long for a graph.
@@ -191,7 +189,7 @@ def run_self_test(
     blocks: int,
     reference: Callable[[int], Runner] | None = None,
 ) -> SelfTest:
-    """Runs the checks and logs them. `reference` starts the model in plain PyTorch."""
+    """Runs the checks. `reference` starts the model in plain PyTorch."""
     start, trial = time.perf_counter(), _Trial(model, runner, blocks, backend.block_tokens)
     plain = (lambda: reference(len(trial.blocks))) if reference else None
     # The graphs are captured first, so that the other checks run as requests will.
@@ -210,8 +208,6 @@ def run_self_test(
         except Exception as error:  # A kernel that does not compile is what this is there to find.
             found = "failed", f"{type(error).__name__}: {error}"
         checks.append(Check(name, *found))
-        level = logging.ERROR if checks[-1].outcome == "failed" else logging.INFO
-        log.log(level, "%s: self-test %s: %s (%s)", model.name, found[0], name, found[1])
     for block in trial.blocks:
         runner.release(block)
     return SelfTest(checks, time.perf_counter() - start)

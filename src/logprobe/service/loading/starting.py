@@ -8,7 +8,7 @@ from logprobe.engine import CacheBudget, Engine, EngineModel, SchedulerSettings
 from logprobe.errors import ModelError
 from logprobe.service.loading.memory import cache_budgets, divide
 from logprobe.service.loading.model import LoadedModel, ServedModel
-from logprobe.service.loading.self_test import run_self_test
+from logprobe.service.loading.self_test import SelfTest, run_self_test
 from logprobe.service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,12 +29,8 @@ def start_engine(
         served.append(
             ServedModel(**vars(model), model_id=model_id, capacity=capacity, self_test=tested)
         )
-        if tested and tested.failed:
-            log.error(
-                "%s is NOT bit-exact here, and its values may be wrong. Please send us the report "
-                "of `logprobe check`",
-                model.name,
-            )
+        if tested:
+            _log(model.name, tested)
         if capacity < model.context and not settings.kv_cache_tokens:
             log.warning(
                 "%s: memory only holds %d of its context's %d tokens, which also shortens "
@@ -58,6 +54,18 @@ def start_engine(
         timeout=settings.limits.max_waiting_time,
     )
     return Engine(started, scheduling), served
+
+
+def _log(name: str, tested: SelfTest) -> None:
+    for check in tested.checks:
+        level = logging.ERROR if check.outcome == "failed" else logging.INFO
+        log.log(level, "%s: self-test %s: %s (%s)", name, check.outcome, check.name, check.detail)
+    if tested.failed:
+        log.error(
+            "%s is NOT bit-exact here, and its values may be wrong. Please send us the report of "
+            "`logprobe check`",
+            name,
+        )
 
 
 def _start(model: LoadedModel, backend: Backend, budget: CacheBudget) -> EngineModel:
