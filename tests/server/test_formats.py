@@ -196,7 +196,7 @@ def test_a_grammar_begins_at_once_unless_reasoning_is_asked_for(family, name):
 
 
 def test_under_a_grammar_a_reply_cannot_end_in_its_reasoning(client):
-    body = client.saying("Hm.", EOS) | {"max_tokens": 20, "reasoning_effort": "low"}
+    body = client.saying("<think>Hm.", EOS) | {"max_tokens": 20, "reasoning_effort": "low"}
     assert both_ways(client, **body)[1] == "stop"
     assert both_ways(client, regex="yes", **body)[1] == "length"
 
