@@ -172,7 +172,7 @@ def measure_training(service: Service, reference: Any) -> None:
         ids = torch.tensor(prompts, device=device)
         trained(ids, labels=ids, use_cache=False).loss.backward()
 
-    policy, shape = ExactPolicy(trained), (4, 512 // SHORTER)
+    policy, shape = ExactPolicy(trained, backend="pytorch"), (4, 512 // SHORTER)
     _, ratio = in_turns(shape, own_pass, their_pass)
     prompts = chance.integers(3, 512, shape)
     served = np.concatenate([u.prompt_scores.values for u in ours(service, adapted, 1, 0, prompts)])

@@ -36,9 +36,10 @@ def test_every_kernel_compiles_and_one_stream_fills_the_card(card):
     command = [sys.executable, "-m", "support.compiling", str(card), *models]
     launches = list(map(json.loads, subprocess.check_output(command, env=TOOLS).splitlines()))
     sources = (ROOT / "src/logprobe/backends/pytorch/triton_kernels").glob("*.py")
-    kernels = {
-        name for file in sources for name in re.findall(r"launch\(\s*(_\w+)", file.read_text())
-    }
+    text = "".join(file.read_text() for file in sources)
+    # A kernel is a compiled function that no other one calls.
+    compiled = re.findall(r"@triton.jit[^@]*?\ndef (\w+)", text)
+    kernels = {name for name in compiled if len(re.findall(rf"\b{name}\(", text)) == 1}
     assert {launch["kernel"] for launch in launches} == kernels
     for launch in launches:
         assert launch["shared"] <= SHARED_BYTES[card], launch

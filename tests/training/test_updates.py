@@ -1,10 +1,12 @@
 import copy
 import gc
 import io
+import json
 import shutil
 import socket
 import subprocess
 import sys
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -131,8 +133,13 @@ def test_a_bad_update_leaves_the_old_weights_whole(
         "another configuration"
         in server.error("/update_weights_from_disk", model_path=str(damaged))["message"]
     )
-    for path in (UPLOAD, "/update_weights_from_tensor", "/update_weights"):
-        response = server.http.post(path, content=pickled.getvalue())
+    wrapped = json.dumps({"serialized_named_tensors": b64encode(pickled.getvalue()).decode()})
+    for path, content in (
+        (UPLOAD, pickled.getvalue()),
+        ("/update_weights_from_tensor", pickled.getvalue()),
+        ("/update_weights", wrapped),
+    ):
+        response = server.http.post(path, content=content)
         assert (response.status_code, response.json()["success"]) == (400, False)
         assert UPLOAD in response.json()["message"]
     staged, allocate = [], server.service.backend.allocate
