@@ -133,4 +133,4 @@ def test_the_gpu_check_runs_with_no_cpp_module_and_no_server(tmp_path):
     )
     timing = ["benchmarks/gpu.py", "--device", "cpu", "--runs", "1", "tiny"]
     printed = subprocess.check_output([sys.executable, *timing], **options)
-    assert [printed.count(each) for each in ("x transformers", "adapter", "trainer")] == [3, 1, 1]
+    assert [printed.count(each) for each in ("x transformers", "adapter", "trainer")] == [4, 1, 1]

@@ -45,7 +45,8 @@ class Visitor:
         reply = self.connection.getresponse()
         content = reply.read()
         assert reply.status in statuses, (path, reply.status, content[:300])
-        assert reply.status != 503 or b"was aborted" in content, content[:300]
+        if reply.status == 503:
+            assert b"was aborted" in content or b"weights changed" in content, content[:300]
         return content if reply.status == 200 else None
 
     def frames(self, path, body):

@@ -215,6 +215,20 @@ def test_a_rollout_that_spans_an_update_says_which_tokens_are_whose(server, fold
     assert choice["logprobs"]["token_logprobs"] == old[:50] + new[50:]
 
 
+def test_a_decision_that_spans_an_update_is_refused(server, newer_folder):
+    body = {"state": "Ice", "questions": {"cold": {"type": "noul", "instructions": "Is it cold?"}}}
+    with ThreadPoolExecutor(2) as pool:
+        with stepping(server.service) as advance:
+            sent = pool.submit(server.error, "/v1/systemone", 503, **body)
+            advance(0)  # The first label goes alone, since it computes the prompt for the other.
+            pausing = pool.submit(server.post, "/pause?mode=keep")
+            advance.until_a_command_waits()
+        pausing.result()
+        server.post("/update_weights_from_disk", model_path=str(newer_folder))
+        server.post("/resume")
+        assert "the weights changed" in sent.result()["message"]
+
+
 def test_the_gap_to_the_trainer_does_not_grow_with_updates(server, reference):
     client, model, generator = (
         TrainerClient(server.url),
