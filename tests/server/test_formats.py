@@ -144,6 +144,21 @@ def test_under_a_grammar_gpt_oss_can_only_reason_or_answer(family):
     assert text.startswith(("<|channel|>analysis<|message|>", "<|channel|>final<|message|>yes"))
 
 
+def test_gpt_oss_goes_on_with_a_prefilled_answer_under_its_grammar(family):
+    client, _ = family("harmony")
+    turns = [*ASKED, {"role": "assistant", "content": "The "}]
+    body = {"continue_final_message": True, "regex": "Nile", "max_tokens": 20}
+    assert both_ways(client, messages=turns, **body)[0]["content"] == "Nile"
+
+
+def test_a_format_can_be_named_for_a_tokenizer_that_lacks_its_tokens(folder):
+    settings = {"logits_processor_pattern": "support", "server": {"tool_format": "gemma4"}}
+    with serving(folder, **settings) as client:
+        script = client.saying(CALLS["gemma4"], EOS) | {"messages": ASKED, "tools": TOOLS}
+        [call] = client.post(PATH, **script)["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "f", "arguments": ARGUMENTS}
+
+
 def test_reasoning_whose_end_is_several_tokens(piece_client):
     assert len(piece_client.ids("</think>")) > 2
     body = piece_client.saying("Hm.</think>") | {"max_tokens": 30, "reasoning_effort": "low"}

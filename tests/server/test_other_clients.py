@@ -56,6 +56,18 @@ def test_no_stop_trim(client):
     assert client.complete("a", stop="b", no_stop_trim=True, **client.saying("abc"))["text"] == "ab"
 
 
+def test_a_chats_echo_lists_the_prompt_with_its_top_logprobs(client):
+    body = {"messages": ASKED, "max_tokens": 0, "logprobs": True, "top_logprobs": 2}
+    for own, count in (({}, 2), ({"prompt_logprobs": 1}, 1)):
+        echoed = client.post(CHAT, echo=True, **body, **own)["prompt_logprobs"]
+        assert echoed == client.post(CHAT, prompt_logprobs=count, **body)["prompt_logprobs"]
+
+
+def test_a_built_in_tool_is_refused_by_its_type(client):
+    error = client.error(CHAT, messages=ASKED, tools=[{"type": "web_search"}])
+    assert "web_search" in error["message"]
+
+
 @pytest.mark.parametrize("field", ["input_ids", "prompt_token_ids"])
 def test_ids_take_the_place_of_a_chats_messages(client, field):
     body = {"max_tokens": 4, "seed": 1, "ignore_eos": True, "return_token_ids": True}

@@ -171,6 +171,12 @@ def test_structured_output_through_the_clients_helpers(api):
     assert api.responses.parse(**options).output_parsed == streamed
 
 
+def test_a_response_repeats_the_callers_labels(api):
+    labels = {"metadata": {"run": "7"}, "user": "grader"}
+    found = api.responses.create(model="policy", input="Ice", max_output_tokens=1, **labels)
+    assert {name: getattr(found, name) for name in labels} == labels
+
+
 def test_enable_thinking_reaches_the_template(client):
     body = {"input": "a", "max_output_tokens": 1, "return_token_ids": True}
     ids = client.post(PATH, enable_thinking=True, **body)["prompt_token_ids"]

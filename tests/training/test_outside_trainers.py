@@ -81,6 +81,9 @@ def test_sglangs_ways_to_name_an_adapter(server, reference, adapt, route):
     assert answer(model=f"{base}:tutor") == answer(model="default:tutor") == expected != answer()
     assert answer(lora_path="tutor") == answer(model=base, lora_path="tutor") == expected
     assert server.error(f"/v1/{route}", 404, model="other:tutor", **body)["param"] == "model"
+    server.post("/load_lora_adapter", lora_name="rival", lora_path=str(adapt(reference, 2)[1]))
+    error = server.error(f"/v1/{route}", model="rival", lora_path="tutor", **body)
+    assert error["param"] == "lora_path"
 
 
 def test_prime_rl_updates_from_a_folder(server, newer_folder):
