@@ -68,7 +68,7 @@ def test_a_server_that_fails_does_not_claim_to_be_exact(folder, save):
         failed = [
             each["name"] for each in info["self_test"]["checks"] if each["outcome"] == "failed"
         ]
-        assert info["bit_exact"] == sound
+        assert info["bit_exact"] == sound == ("NaN" not in info["self_test"]["checks"][1]["detail"])
         assert failed == ([] if sound else ["alone equals batched", "sampled equals rescored"])
 
 

@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import replace
 
 import pytest
-from support.checkpoints import random_model
+from support.checkpoints import VOCABULARY, random_model
 from support.devices import GPUS
 from support.families import DECODERS, ENCODERS, build
 from support.services import bits, score, service_for
@@ -73,6 +73,14 @@ def test_triton_fails_with_a_kernel_that_rounds_by_the_batch(small, monkeypatch)
     plant(monkeypatch, "norm", lambda x, out, *_: out.mul_(1 + 1e-6 * (len(x) > 16)))
     assert BATCH in (found := failures(small))
     assert KERNELS not in found
+
+
+def test_triton_fails_with_a_head_that_rounds_by_the_batch(small, monkeypatch):
+    def fault(x, matrix, out, *_):
+        out.mul_(1 + 1e-6 * (out.shape[1] == VOCABULARY and len(x) > 10))
+
+    plant(monkeypatch, "matmul", fault)
+    assert BATCH in failures(small)
 
 
 def test_triton_fails_with_a_head_that_scores_samples_otherwise(small, monkeypatch):
