@@ -96,11 +96,9 @@ def test_triton_fails_with_a_head_that_scores_samples_otherwise(small, monkeypat
 
 def test_triton_fails_with_a_graph_that_keeps_its_first_inputs(small, monkeypatch, caplog):
     def capture(graphs, batch):
-        return sound(
-            graphs, replace(batch, tokens=kept.setdefault(id(batch), batch.tokens.clone()))
-        )
+        return sound(graphs, replace(batch, tokens=batch.tokens.clone()))
 
-    sound, kept = CudaGraphs._capture, {}
+    sound = CudaGraphs._capture
     monkeypatch.setattr(CudaGraphs, "_capture", capture)
     # The others pass, because the graphs are dropped at once.
     assert list(failures(small)) == [GRAPH]
