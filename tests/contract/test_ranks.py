@@ -143,6 +143,14 @@ def test_triton_adds_eight_slices_by_one_tree_wherever_they_are_summed(kernels, 
     assert product(slice(None), 1, epilogue).tolist() != expected
 
 
+@pytest.mark.skipif(GPUS, reason="only the interpreter is checked")
+def test_triton_is_stopped_at_the_end_of_its_arguments(kernels):
+    given = noise(3, 64), Matrix(noise(20, 64)), torch.empty(3, 20)
+    kernels.matmul(*given, Epilogue(bias=noise(20)))
+    with pytest.raises(Exception, match="out of bounds"):
+        kernels.matmul(*given, Epilogue(bias=noise(19)))
+
+
 def test_triton_adds_the_experts_of_eight_ranks_as_it_does_those_of_one(kernels):
     experts = noise(4, 24).topk(9).indices.sort().values
     given = noise(36, 7), torch.arange(36, device=DEVICE).view(4, 9), experts, noise(4, 9)

@@ -11,5 +11,8 @@ if not GPUS and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime.interpreter import interpreter_builder as builder
 
+    from support.bounds import check_bounds
+
+    check_bounds()
     # It works out every integer twice, for a check that it then skips.
     builder.options = replace(builder.options, sanitize_overflow=False)
