@@ -44,11 +44,13 @@ PROMPTS = {
 
 
 @pytest.fixture(scope="module")
-def chosen(folder):
-    """What Python chooses. The template writes a space before an answer."""
+def chosen(folder, client):
+    """What Python chooses, of the same ids. The template writes a space before an answer."""
     with Model(str(folder)) as model:
         return {
-            name: model.choose(f"<s>user: {prompt}<|end|>\nassistant:", [f" {x}" for x in labels])
+            name: model.choose(
+                client.ids(f"<s>user: {prompt}<|end|>\nassistant: "), [*map(client.ids, labels)]
+            )
             for name, (prompt, labels) in PROMPTS.items()
         }
 
@@ -57,7 +59,7 @@ def test_system_one_has_the_bits_of_choose(client, chosen):
     reply = client.post("/v1/systemone", state=TEXT, questions=SYSTEM_ONE)
     rain, kind, amount = reply["answers"].values()
     for name, answer in reply["answers"].items():
-        assert list(answer["probabilities"].values()) == pytest.approx(chosen[name].probabilities)
+        assert list(answer["probabilities"].values()) == chosen[name].probabilities.tolist()
         assert answer["x_label_mass"] == reply["diagnostics"][name]["label_mass"]
     assert rain["noul"] == rain["probabilities"]["yes"]
     assert kind["choice"] == list(OPTIONS)[chosen["kind"].index]
