@@ -44,7 +44,7 @@ KEYS = (
     "vocab_size",
     "tie_word_embeddings",
 )
-# The last two are Qwen3.5-0.8B's shape, and four layers of Qwen3-30B-A3B's.
+# The hybrid has Qwen3.5-0.8B's shape, and the experts are four layers of Qwen3-30B-A3B's.
 SHAPES: dict[str, tuple[Any, ...]] = {
     "8B": ("llama", 4096, 14336, 32, 32, 8, 128256, False, {}),
     "1.5B": ("llama", 1536, 8960, 28, 12, 2, 151936, True, {}),

@@ -50,10 +50,7 @@ _RUNNERS: dict[str, Any] = {"generate": "generate"} | dict.fromkeys(
 _ALWAYS_ON = (
     *("--enable-prefix-caching", "--enable-chunked-prefill", "--enable-prompt-embeds"),
     *("--enable-prompt-tokens-details", "--enable-auto-tool-choice", "--enable-scale-out"),
-    *(
-        "--enable-abort-handling",
-        "--enable-return-hidden-states",
-    ),
+    *("--enable-abort-handling", "--enable-return-hidden-states"),
     *("--enable-deterministic-inference", "--trust-remote-code", "--disable-log-requests"),
     *("--disable-uvicorn-access-log", "--enable-lora"),
     "--enable-sleep-mode",

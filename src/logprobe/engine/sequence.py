@@ -11,7 +11,7 @@ from logprobe.engine.snapshots import StateCursor
 from logprobe.engine.speculation import Drafter
 from logprobe.engine.states import StateBuffer, StateMean
 from logprobe.errors import EngineError, RequestError
-from logprobe.program.arrays import Floats, Ints
+from logprobe.program.arrays import Floats, Ints, allows
 from logprobe.program.operations import Program
 from logprobe.program.scores import Scores
 from logprobe.program.step import (
@@ -255,7 +255,7 @@ class Sequence:
             else:
                 sample_row.allowed = mask if request.allowed is None else mask & request.allowed
                 # A grammar that can only end does so, whatever `min_tokens` says.
-                ends = sum(int(mask[token // 32]) >> token % 32 & 1 for token in request.stop_ids)
+                ends = sum(allows(mask, token) for token in request.stop_ids)
                 if sample_row.banned and np.bitwise_count(mask).sum() == ends:
                     sample_row.banned = ()
         if self._kept:

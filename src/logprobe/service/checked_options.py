@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from logprobe.errors import RequestError
-from logprobe.program.arrays import Bitmask, Ints
+from logprobe.program.arrays import Bitmask, Ints, bitmask_of
 from logprobe.program.scores import LogprobSpec
 from logprobe.program.step import SamplerSettings
 from logprobe.service.limits import at_most
@@ -181,9 +181,7 @@ class CheckedOptions:
         if not ids:
             raise RequestError("allowed_token_ids", "must not be empty")
         check_ids(self.model, "allowed_token_ids", ids)
-        allowed = np.zeros(-(-self.model.vocab_size // 32) * 32, bool)
-        allowed[list(ids)] = True
-        return np.packbits(allowed, bitorder="little").view(np.uint32)
+        return bitmask_of(ids, self.model.vocab_size)
 
     def _bad_words(self) -> list[list[int]]:
         at_most(

@@ -42,8 +42,7 @@ class Matcher:
     def __init__(
         self, make: Callable[[], "LLMatcher"], grammar: Grammar, ends: Sequence[int], size: int
     ) -> None:
-        self._make, self._grammar, self._ends, self._size = make, grammar, ends, size
-        self.words = (size + 31) // 32  # Of a mask.
+        self._make, self._grammar, self._ends, self.size = make, grammar, ends, size
 
     @cached_property
     def _matcher(self) -> "LLMatcher":
@@ -51,10 +50,10 @@ class Matcher:
 
     def copy(self) -> "Matcher":
         """Another one at the start of the grammar."""
-        return Matcher(self._make, self._grammar, self._ends, self._size)
+        return Matcher(self._make, self._grammar, self._ends, self.size)
 
     def allowed(self) -> Bitmask:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: self.words]
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: (self.size + 31) // 32]
         if self._matcher.is_error():
             raise RequestError(self._grammar.field, _first_lines(self._matcher.get_error()))
         return mask

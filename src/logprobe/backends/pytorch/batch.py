@@ -18,7 +18,7 @@ TILE_FIELDS = 6
 _ROW_FIELDS = 7
 SEGMENT_KEYS = 512  # Attention sums so many keys at a time, from fixed positions, and merges those.
 # A step with no more tiles than this would leave a card idle, so its segments are spread out.
-FEW_TILES = 16
+_FEW_TILES = 16
 _MOST_PARTS = 4096  # Rows times segments. Each keeps a result for every head until the merge.
 
 
@@ -76,7 +76,9 @@ def layout_for(rows: int, tiles: int, keys: int) -> Layout:
     spread = 1
     while spread * SEGMENT_KEYS < keys:
         spread *= 16
-    return Layout(rows, tiles, spread if tiles <= FEW_TILES and rows * spread <= _MOST_PARTS else 1)
+    return Layout(
+        rows, tiles, spread if tiles <= _FEW_TILES and rows * spread <= _MOST_PARTS else 1
+    )
 
 
 def idle(layout: Layout, sink: int, tables: int = 0) -> Ints:

@@ -28,7 +28,7 @@ class CudaGraphs:
         self._body = body
         size = Layout(MOST_ROWS, MOST_ROWS).tables_start + _MOST_BLOCKS
         self._indices = torch.zeros(size, dtype=torch.int32, device=device)
-        self.captured: dict[Layout, Callable[[], object]] = {}
+        self._captured: dict[Layout, Callable[[], object]] = {}
         self.failure: str | None = None  # After one, no step suits a graph.
         self._pool: Any = None
         if device.type == "cuda":
@@ -50,19 +50,19 @@ class CudaGraphs:
 
     def run(self, layout: Layout, packed: Ints) -> None:
         self._indices[: len(packed)].copy_(torch.from_numpy(packed))
-        if layout in self.captured:
-            self.captured[layout]()
+        if layout in self._captured:
+            self._captured[layout]()
             return
         batch = layout.view(self._indices)
         self._body(batch)  # This is the step. It also compiles the kernels, which a capture cannot.
         try:
-            self.captured[layout] = self._capture(batch)
+            self._captured[layout] = self._capture(batch)
         except RuntimeError as error:
             self.give_up(f"a capture failed: {error!r:.200}")
 
     def give_up(self, reason: str) -> None:
         log.warning("CUDA graphs are off, and kernels are launched one by one: %s", reason)
-        self.failure, self.captured = reason, {}
+        self.failure, self._captured = reason, {}
 
     def _capture(self, batch: Batch) -> Callable[[], object]:
         if self._pool is None:  # Triton's interpreter goes through all but the capture itself.

@@ -34,6 +34,13 @@ FLAT_REPLIES = ("return_flat_raw_output_top_logprobs", "return_flat_raw_sampling
 FLAT_ENCODINGS = ("return_flat_raw_top_logprobs_b64", "return_flat_raw_sampling_mask_b64")
 NGRAM_STOPS = ("repetition_ngram_size", "repetition_ngram_threshold")
 NO_THINKING_BUDGET = {"thinking_token_budget": (-1,)}
+# SGLang's fields that hold a grammar, each with its kind.
+SGLANG_GRAMMARS: dict[str, Any] = {
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf": "grammar",
+    "structural_tag": "structural_tag",
+}
 _Name = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 

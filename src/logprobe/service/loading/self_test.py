@@ -24,7 +24,7 @@ Outcome = Literal["passed", "failed", "skipped"]
 _LENGTHS, _NEW_TOKENS = (600, 37, 5), 3
 _SPEC = LogprobSpec(top=2)
 # bfloat16 has 8 bits, and attention rounds its weights as well as its result.
-KERNEL_BOUNDS = {"float32": 2.0**-10, "bfloat16": 2.0**-5}
+_KERNEL_BOUNDS = {"float32": 2.0**-10, "bfloat16": 2.0**-5}
 _MEDIAN_BOUNDS = {"float32": 1e-3, "bfloat16": 0.1}
 
 
@@ -164,7 +164,7 @@ class _Trial:
             if self._generates:
                 row = SampleRow(self.texts[0].slots[0], 1, 0, SamplerSettings())
                 runner.compare_kernels(Step(sample_rows=[row]))
-            errors, bound = runner.kernel_errors(), KERNEL_BOUNDS[self._model.dtype]
+            errors, bound = runner.kernel_errors(), _KERNEL_BOUNDS[self._model.dtype]
             beyond = {kernel: error for kernel, error in errors.items() if error > bound}
             listed = ", ".join(f"{name} {error:.1e}" for name, error in (beyond or errors).items())
             return "failed" if beyond else "passed", f"{listed}; the bound is {bound:.1e}"

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from logprobe.program.arrays import Bitmask
+from logprobe.program.arrays import Bitmask, allows, bitmask_of
 from logprobe.text.grammar import Matcher
 from logprobe.text.replies.formats import Layout, ReasoningFormat
 from logprobe.text.replies.parser import ReplyParser
@@ -31,7 +29,6 @@ class AnswerMatcher:
     def __init__(self, matcher: Matcher, layout: Layout, markers: _Markers) -> None:
         self._fresh, self._layout, self._markers = matcher, layout, markers
         self._parser = ReplyParser(layout)
-        self._answering = False
         self._restart()
 
     @classmethod
@@ -51,6 +48,10 @@ class AnswerMatcher:
         markers = _Markers(vocabulary, hidden, ends, openings, reasoning.closing, framed)
         return cls(matcher, layout, markers)
 
+    @property
+    def _answering(self) -> bool:
+        return self._parser.answer_start is not None
+
     def copy(self) -> "AnswerMatcher":
         return AnswerMatcher(self._fresh, self._layout, self._markers)
 
@@ -62,17 +63,17 @@ class AnswerMatcher:
     def allowed(self) -> Bitmask:
         if self._answering:
             return self._matcher.allowed()
-        markers, count = self._markers, len(self._begun)
-        mask = np.zeros(self._matcher.words, np.uint32)
+        markers, count, size = self._markers, len(self._begun), self._matcher.size
         if self._parser.section == "reasoning":
             # The grammar could not check the rest of a token that went on behind the closing, and
             # an output that ended here would have no answer.
             overrunning = markers.vocabulary.overrunning(self._parser.held, markers.closing)
-            return ~_with(mask, [*overrunning, *markers.ends])
+            return ~bitmask_of([*overrunning, *markers.ends], size)
         following = [
             ids[count] for ids in markers.openings if ids[count:] and ids[:count] == self._begun
         ]
-        return _with(mask | self._matcher.allowed() if self._fits else mask, following)
+        mask = bitmask_of(following, size)
+        return mask | self._matcher.allowed() if self._fits else mask
 
     def advance(self, token: int) -> bool:
         if self._answering:
@@ -80,21 +81,14 @@ class AnswerMatcher:
         before, markers = self._parser.section, self._markers
         if before != "reasoning":
             self._begun.append(token)
-            self._fits = self._fits and bool(self._matcher.allowed()[token // 32] >> token % 32 & 1)
+            self._fits = self._fits and allows(self._matcher.allowed(), token)
             if self._fits and self._matcher.advance(token):
                 return True
         if token not in markers.hidden:
             self._parser.feed(markers.vocabulary.pieces[token].decode(errors="replace"))
-        self._answering = self._parser.answer_start is not None
         if (before == "reasoning") != (self._parser.section == "reasoning"):
             self._restart()
         return False
-
-
-def _with(mask: Bitmask, tokens: Sequence[int]) -> Bitmask:
-    for token in tokens:
-        mask[token // 32] |= np.uint32(1 << token % 32)
-    return mask
 
 
 def _openings(

@@ -65,11 +65,12 @@ class Turn:
         thinks = variables.get("enable_thinking", expected or reasoning.opening in prompt)
         knows = reasoning.closing in template or self._is_token(reasoning.opening)
         answers = continued or prompt.rstrip().endswith(reasoning.closing)
+        divided = reasoning if separate else None
         self._layout = Layout(
-            reasoning if separate else None,
+            divided,
             CALL_FORMATS[calls] if calls else None,
             tools.schemas,
-            first_section(reasoning, prompt, continued) if separate else "opening",
+            first_section(divided, prompt, continued),
             may_reason=bool(reasoning.channels or (thinks and knows and not answers)),
         )
         own: list[CallFormat | ReasoningFormat] = [self._layout.calls] if self._layout.calls else []

@@ -14,6 +14,7 @@ from logprobe.server.dialects.common_fields import (
     NGRAM_STOPS,
     NO_THINKING_BUDGET,
     ROUTING,
+    SGLANG_GRAMMARS,
     SglangFields,
     refuse_thinking_budget,
 )
@@ -45,10 +46,7 @@ from logprobe.text.tokenizer import Side
 # The fields that hold a grammar themselves: vLLM's earlier ones, SGLang's and FastDeploy's.
 _GRAMMARS: dict[str, Any] = {
     **{f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
-    "json_schema": "json",
-    "regex": "regex",
-    "ebnf": "grammar",
-    "structural_tag": "structural_tag",
+    **SGLANG_GRAMMARS,
 }
 
 

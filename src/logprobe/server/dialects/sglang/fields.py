@@ -12,6 +12,7 @@ from logprobe.server.dialects.common_fields import (
     FLAT_REPLIES,
     MEDIA_SETTINGS,
     ROUTING,
+    SGLANG_GRAMMARS,
     SglangFields,
     refuse_thinking_budget,
 )
@@ -21,12 +22,6 @@ from logprobe.text.grammar import Grammar
 
 HiddenStates = StrictBool | Literal["last"]
 MaskLogprobs = Literal["selected", "support"]
-_GRAMMARS: dict[str, Any] = {
-    "json_schema": "json",
-    "regex": "regex",
-    "ebnf": "grammar",
-    "structural_tag": "structural_tag",
-}
 
 
 class SamplingParams(Body):
@@ -71,7 +66,9 @@ class SamplingParams(Body):
 
     def options(self) -> Json:
         grammars = [
-            Grammar(kind, s, name) for name, kind in _GRAMMARS.items() if (s := getattr(self, name))
+            Grammar(kind, s, name)
+            for name, kind in SGLANG_GRAMMARS.items()
+            if (s := getattr(self, name))
         ]
         if len(grammars) > 1:
             raise RequestError(grammars[1].field, f"it cannot be combined with {grammars[0].field}")
@@ -132,13 +129,8 @@ class EncodeBody(InputFields):
     unread = Unread(
         harmless=("sampling_params",),
         refused=(
-            *(
-                "input_embeds",
-                "embed_overrides",
-                "is_cross_encoder_request",
-                "return_sampling_mask",
-            ),
-            *("return_pooled_hidden_states", "embedding_max_tokens"),
+            *("input_embeds", "embed_overrides", "is_cross_encoder_request"),
+            *("return_sampling_mask", "return_pooled_hidden_states", "embedding_max_tokens"),
         ),
         neutral={
             "embed_override_token_id": (),
