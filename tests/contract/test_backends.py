@@ -226,7 +226,7 @@ def test_each_draw_is_the_one_that_its_seed_names(serve, folder, reference):
         },
     ]
     shared = {"max_tokens": 4, "ignore_eos": True, "logprobs": 0, "kept_sets": True}
-    shared |= {"logprobs_mode": "processed_logprobs"}
+    shared |= {"logprobs_mode": "processed_logprobs", "kept_logprobs": True}
     prompt = [*IDS[:5], 11]
     with serve(folder) as service:
         items = [

@@ -65,7 +65,7 @@ class Update:
     # In a comparison: the other model's prompt scores, and the KL from this one's to those.
     other_scores: Scores | None = None
     kl: Floats | None = None
-    # For each token, the ids that it was sampled from, and their logprobs among themselves.
+    # For each token, the ids that it was sampled from, and if asked for, their logprobs.
     kept: list[Ints] = field(default_factory=list)
     kept_logprobs: list[Floats] = field(default_factory=list)
     # The output so far as (version, start, end). The prompt's scores are the first version's.
@@ -151,6 +151,7 @@ class Request:
     sampling: SamplerSettings = field(default_factory=SamplerSettings)
     logprob_spec: LogprobSpec | None = None
     most_kept: int = 0  # If not 0, kept sets are reported, up to this many ids in all.
+    kept_logprobs: bool = False  # Whether they come with their logprobs.
     stop_ids: frozenset[int] = frozenset()
     allowed: Bitmask | None = None
     banned_sequences: Sequence[list[int]] = ()

@@ -55,7 +55,9 @@ class Sequence:
         self._delivered: int | None = None
         # Each with the first token that it samples, and its fingerprint.
         self._versions: list[tuple[str, int, str]] = []
-        self._kept = KeptSets(program.vocab_size) if request.most_kept else None
+        self._kept = (
+            KeptSets(program.vocab_size, request.kept_logprobs) if request.most_kept else None
+        )
         self._drafter = Drafter()
         self.adapter_head = request.adapter.head if request.adapter else None
         self._plans_need_tokens = bool(

@@ -83,6 +83,7 @@ class Options(SamplingOptions):
     ranks: bool = False
     entropy: bool = False
     kept_sets: bool = False
+    kept_logprobs: bool = False  # Of the kept sets' ids, among themselves.
     logprobs_mode: LogprobsMode | None = None
     tempered_by_default: bool = False  # For the output, if no mode is set anywhere.
     hidden_states: Literal["all", "last"] | None = None

@@ -66,6 +66,7 @@ def sample_requests(
             sampling=checked.sampling,
             logprob_spec=checked.logprob_spec,
             most_kept=most_kept if options.kept_sets else 0,
+            kept_logprobs=options.kept_logprobs,
             stop_ids=checked.stop_ids,
             allowed=checked.allowed,
             banned_sequences=checked.banned_sequences,

@@ -121,9 +121,8 @@ class Exchange:
             key = (id(params), ids, wanted, first, top, hidden, first_routed, masked)
             if key not in shared:
                 options = self._options(params, ids, top if wanted else None, first, hidden)
-                options = replace(
-                    options, first_routed=first_routed, kept_sets=masked or params.lists_kept
-                )
+                kept = {"kept_sets": masked or params.lists_kept, "kept_logprobs": masked}
+                options = replace(options, first_routed=first_routed, **kept)
                 shared[key] = replace(options, max_tokens=1) if peeks else options
             mask: MaskLogprobs | None = (mode or "selected") if masked else None
             items.append(_Item(prompt, shared[key], start, peeks, params.lists_kept, mask))
