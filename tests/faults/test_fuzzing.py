@@ -31,6 +31,7 @@ def test_a_parser_neither_crashes_nor_hangs(target, tmp_path):
     result = subprocess.run(command, env=TOOLS, cwd=tmp_path, capture_output=True, errors="replace")
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]
     assert f"Done {4000 * LENGTH} runs" in result.stderr
+    assert "cov: " in result.stderr  # Without coverage it drops its seeds, and only tries noise.
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,8 @@ from types import SimpleNamespace
 import atheris
 import numpy as np
 
+# Atheris cannot instrument what the editable install's own loader imports, so that one comes last.
+sys.meta_path.sort(key=lambda finder: "ScikitBuild" in type(finder).__name__)
 with atheris.instrument_imports(include=["logprobe"]):
     from logprobe.batch.encoding import as_json
     from logprobe.batch.reading import InputFile
