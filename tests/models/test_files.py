@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -82,6 +83,14 @@ def test_a_damaged_archive_is_refused_or_read_within_bounds(zipped):
         except TensorFileError:
             refused += 1
     assert refused > 300
+
+
+def test_an_archive_whose_offset_no_file_can_have_is_refused():
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", b"")
+        archive.infolist()[0].header_offset = 2**63
+    with pytest.raises(TensorFileError, match="not a readable"):
+        read_tensors(stream.getvalue())
 
 
 @pytest.mark.parametrize(

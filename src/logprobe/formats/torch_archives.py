@@ -21,6 +21,11 @@ _STORAGES = {
     ]
 }
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+# What reading a damaged archive can raise.
+_DAMAGE = (
+    *(zipfile.BadZipFile, struct.error, ValueError, OverflowError),
+    *(OSError, EOFError, RuntimeError),
+)
 Places = dict[str, tuple[int, int]]  # The offset and size in bytes of each storage.
 
 
@@ -32,7 +37,7 @@ def read_archive(stream: BinaryIO, file: Path | bytes) -> dict[str, StoredTensor
     stream.seek(0)
     try:
         content, places = _read_zip(stream) if zipped else _read_legacy(stream)
-    except (zipfile.BadZipFile, struct.error, ValueError, OSError, EOFError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise TensorFileError(f"it is not a readable torch.save archive: {error}") from error
     if any(offset + length > size for offset, length in places.values()):
         raise TensorFileError("it is cut short")
